@@ -1,0 +1,63 @@
+"""A stage's Orbax checkpoints. Frozen weights are not in them: they come from the base again."""
+
+from types import TracebackType
+from typing import Any
+
+import jax
+from orbax.checkpoint import v1 as ocp
+
+from iptx_jax.errors import UserError
+from iptx_jax.storage import AnyPath
+
+FORMAT_VERSION = 1
+_KEPT = 2
+
+
+def _by_name(tree: Any) -> dict[str, Any]:
+    """Flat names keep the stored form apart from the classes that hold the arrays."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/").replace("/", "-"): leaf
+        for path, leaf in leaves
+    }
+
+
+class Checkpoints:
+    """Saves in the background. Leaving the block waits for the last save, and raises if it failed."""
+
+    def __init__(self, folder: AnyPath) -> None:
+        self._folder = folder
+        self._orbax = ocp.training.Checkpointer(
+            folder,
+            preservation_policy=ocp.training.preservation_policies.LatestN(_KEPT),
+            custom_metadata={"format_version": FORMAT_VERSION},
+            cleanup_tmp_directories=True,
+        )
+
+    def __enter__(self) -> "Checkpoints":
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._orbax.wait()
+        self._orbax.close()
+
+    @property
+    def latest(self) -> int | None:
+        return None if self._orbax.latest is None else self._orbax.latest.step
+
+    def save(self, step: int, state: Any) -> None:
+        self._orbax.save_async(step, _by_name(state), force=True)
+
+    def restore(self, abstract_state: Any) -> Any:
+        """Into the shardings of `abstract_state`, whatever mesh it was saved from."""
+        wanted = _by_name(abstract_state)
+        try:
+            loaded = self._orbax.load(self.latest, wanted)
+        except Exception as error:  # Orbax and TensorStore raise many types for a damaged file.
+            raise UserError(
+                f"checkpoint {self._folder}/{self.latest} cannot be read ({type(error).__name__}); "
+                "move it away to go on from the one before"
+            ) from error
+        return jax.tree.unflatten(jax.tree.structure(abstract_state), [loaded[name] for name in wanted])

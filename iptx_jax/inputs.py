@@ -1,0 +1,143 @@
+"""A run's inputs: checked before any long work, hashed, and divided into training and evaluation text."""
+
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+
+from iptx_jax.corpus.held_out import hold_out, lowest_hashes
+from iptx_jax.corpus.sources import Source, document_hash, open_sources
+from iptx_jax.errors import UserError
+from iptx_jax.hub import model_folder
+from iptx_jax.models.families import read_config
+from iptx_jax.models.layout import choose_layout
+from iptx_jax.models.loading import Checkpoint, weight_files
+from iptx_jax.settings import RunSettings
+from iptx_jax.storage import Json, digest, digest_files
+from iptx_jax.tokenizer.folder import TOKENIZER_FILES, Tokenizer
+from iptx_jax.tokenizer.splitting import Splitter
+from iptx_jax.tokenizer.terms import read_terms
+from iptx_jax.tokenizer.vocabulary import read_vocabulary
+
+Texts = dict[str, list[str]]  # Documents by source name.
+
+
+@dataclass(frozen=True)
+class Division:
+    evaluation: Texts
+    validation: Texts  # For early stopping, which must not see the evaluation text.
+    training: list[Source]
+
+
+def _hashes(*texts: Texts) -> frozenset[int]:
+    return frozenset(
+        document_hash(text) for each in texts for documents in each.values() for text in documents
+    )
+
+
+class Inputs:
+    def __init__(self, settings: RunSettings) -> None:
+        if not settings.data:
+            raise UserError("no text to train on; give --data NAME=PATH")
+        if not settings.model:
+            raise UserError("no model to adapt; give --model NAME or --model FOLDER")
+        self.settings = settings
+        self.sources = open_sources(settings.data, settings.keep, settings.weights, settings.columns)
+        if unknown := settings.held_out.keys() - {source.name for source in self.sources}:
+            raise UserError(
+                f"--held-out names '{min(unknown)}', but no --data or --keep source has that name"
+            )
+        columns = {name: column for name, column in settings.columns.items() if name in settings.held_out}
+        self._given = {source.name: source for source in open_sources(settings.held_out, columns=columns)}
+        self._terms = read_terms(settings.tokenizer.terms) if settings.tokenizer.terms else []
+
+        self.base = model_folder(settings.model)
+        _, self.spec = read_config(self.base)
+        Splitter(read_vocabulary(self.base))
+        self.base_tokenizer = Tokenizer(self.base)
+        self.layout = choose_layout(settings, self.spec)
+        if settings.seq_len > self.spec.context:
+            raise UserError(
+                f"seq_len is {settings.seq_len}, beyond the model's {self.spec.context} positions; lower it"
+            )
+        if settings.seq_len % self.layout.mesh.shape["tensor"]:
+            raise UserError(f"seq_len is {settings.seq_len}; it must be a multiple of mesh.tensor")
+        self.checkpoint = (
+            None if settings.random_start else Checkpoint(model_folder(settings.model, weights=True))
+        )
+
+    @property
+    def export_dtype(self) -> str:
+        if self.settings.export_dtype != "base":
+            return self.settings.export_dtype
+        return self.checkpoint.dtype if self.checkpoint else "float32"
+
+    @property
+    def _validates(self) -> bool:
+        return any(stage.validate_every for stage in self.settings.stages.values())
+
+    @cached_property
+    def text_key(self) -> str:
+        sources = [(source.name, source.kept, source.fingerprint()) for source in self.sources]
+        given = {name: source.fingerprint() for name, source in self._given.items()}
+        return digest(sources, given, self.settings.eval_bytes, self._validates)
+
+    @cached_property
+    def _base_files_key(self) -> str:
+        names = ("config.json", "generation_config.json", *TOKENIZER_FILES)
+        return digest_files(path for name in names if (path := self.base / name).is_file())
+
+    @cached_property
+    def tokenizer_key(self) -> str:
+        options = asdict(self.settings.tokenizer) | {"terms": self._terms}
+        return digest(
+            self.text_key, self._base_files_key, options, [source.weight for source in self.sources]
+        )
+
+    @cached_property
+    def model_key(self) -> str:
+        weights = (
+            digest_files(weight_files(self.checkpoint.folder)) if self.checkpoint else self.settings.seed
+        )
+        return digest(self._base_files_key, weights, self.settings.compute_dtype, self.text_key)
+
+    def stage_key(self, name: str) -> str:
+        """Leaves out the hardware and `checkpoint_every`, so that a run resumes under others."""
+        settings, stages = self.settings, list(self.settings.stages)
+        so_far = [asdict(settings.stages[each]) for each in stages[: stages.index(name) + 1]]
+        return digest(
+            self.model_key, self.tokenizer_key, so_far, settings.batch_size, settings.seq_len, settings.seed
+        )
+
+    @property
+    def key(self) -> str:
+        return digest(self.stage_key("stage2"), self.export_dtype)
+
+    def _given_hashes(self) -> frozenset[int]:
+        return frozenset(
+            document_hash(text) for source in self._given.values() for text in source.documents()
+        )
+
+    def choose_held_out(self) -> Json:
+        size = self.settings.eval_bytes
+        evaluation = {
+            source.name: lowest_hashes([self._given[source.name]], size)[0]
+            if source.name in self._given
+            else hold_out(source, size)
+            for source in self.sources
+        }
+        taken = _hashes(evaluation) | self._given_hashes()
+        validation = {
+            each.name: hold_out(replace(each, excluded=taken), size)
+            for each in self.sources
+            if self._validates
+        }
+        return {"evaluation": evaluation, "validation": validation}
+
+    def divide(self, held_out: Json) -> Division:
+        excluded = _hashes(held_out["evaluation"], held_out["validation"]) | self._given_hashes()
+        training = [replace(source, excluded=excluded) for source in self.sources]
+        for source in training:
+            if next(source.documents(), None) is None:
+                raise UserError(
+                    f"every document of {source.location} is held out; give '{source.name}' other text"
+                )
+        return Division(held_out["evaluation"], held_out["validation"], training)

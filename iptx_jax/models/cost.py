@@ -1,0 +1,64 @@
+"""FLOPs of a model, and what accelerators offer."""
+
+import math
+import time
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from iptx_jax.models.decoder import Decoder, arrays
+
+
+@dataclass(frozen=True)
+class Accelerator:
+    kind: str  # As it appears in JAX's device_kind.
+    platform: str
+    flops: float  # Dense bfloat16, as the maker states it, for one JAX device.
+    memory: float
+
+
+ACCELERATORS = {
+    "tpu-v4": Accelerator("TPU v4", "tpu", 275e12, 32e9),
+    "tpu-v5e": Accelerator("TPU v5 lite", "tpu", 197e12, 16e9),
+    "tpu-v5p": Accelerator("TPU v5", "tpu", 459e12, 95e9),
+    "tpu-v6e": Accelerator("TPU v6 lite", "tpu", 918e12, 32e9),
+    "a100": Accelerator("A100", "gpu", 312e12, 80e9),
+    "h100": Accelerator("H100", "gpu", 989e12, 80e9),
+    "h200": Accelerator("H200", "gpu", 989e12, 141e9),
+}
+
+
+def peak_flops(dtype: str) -> float:
+    """Of all devices: the maker's figure, or for other hardware the rate of one large matrix product."""
+    kind = jax.local_devices()[0].device_kind
+    if known := next((each for each in ACCELERATORS.values() if each.kind in kind), None):
+        return known.flops * jax.device_count()
+    size = 1024 if jax.default_backend() == "cpu" else 8192
+    with jax.set_mesh(None):
+        matrix, seconds = jnp.ones((size, size), dtype), []
+        for _ in range(5):
+            started = time.perf_counter()
+            (matrix @ matrix).block_until_ready()
+            seconds.append(time.perf_counter() - started)
+    # A host's CPU devices share its cores.
+    return 2 * size**3 / min(seconds) * (jax.process_count() if kind == "cpu" else jax.device_count())
+
+
+def training_flops(model: Decoder, trained: set[str], seq_len: int) -> float:
+    """For one token: what the mathematics needs, without rematerialisation or masked attention."""
+    spec, head = model.spec, "embedding/" if model.spec.tied else "head/"
+    head_trains_by_lora = any(name.startswith(head + "lora") for name in trained)
+    flops = 0.0
+    for name, array in arrays(model).items():
+        if (
+            name.endswith("kernel")
+            or name in (head + "weight", head + "new")
+            or name.startswith("layers")
+            and "/lora/" in name
+        ):
+            share = spec.routing.active / spec.routing.experts if spec.routing and "/experts/" in name else 1
+            has_gradient = name in trained or (name == head + "weight" and head_trains_by_lora)
+            flops += (6 if has_gradient else 4) * math.prod(array.shape) * share
+    reaches = [min(seq_len / 2, kind.window or seq_len) for kind in spec.layers if kind.mixer == "attention"]
+    return flops + 12 * sum(reaches) * spec.heads * spec.head_width

@@ -1,0 +1,55 @@
+"""An embedding table or head whose new rows are a parameter of their own."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from iptx_jax.models.layers import Buffer, LowRank, random_weights
+from iptx_jax.models.sharding import constrain
+
+
+class Table(nnx.Module):
+    """The rows are `weight` followed by `new`, and `row_of_id` finds an id's row among them.
+
+    New ids need not be last: a base may have spare rows after them, and pruning reuses old ids.
+    """
+
+    def __init__(self, rows: int, width: int, rngs: nnx.Rngs) -> None:
+        self.weight = random_weights(rngs, rows, width)
+        self.new: nnx.Param | None = nnx.data(None)
+        self.row_of_id: Buffer | None = nnx.data(None)
+        self.lora: LowRank | None = nnx.data(None)
+
+    @property
+    def size(self) -> int:
+        return self.weight.shape[0] + (0 if self.new is None else self.new.shape[0])
+
+    def parts(self, dtype: str) -> tuple[jax.Array, ...]:
+        """Apart, so that old rows cost no gradient while only new ones train, and whole on every device."""
+        old = self.weight[...] if self.lora is None else self.lora.added_to(self.weight[...])
+        return tuple(
+            constrain(part.astype(dtype)) for part in ([old] if self.new is None else [old, self.new[...]])
+        )
+
+    def rows(self, ids: jax.Array) -> jax.Array:
+        return ids if self.row_of_id is None else self.row_of_id[...][ids]
+
+    def __call__(self, ids: jax.Array, dtype: str) -> jax.Array:
+        return take_rows(self.parts(dtype), self.rows(ids))
+
+    def whole(self) -> jax.Array:
+        """One matrix, in the order of ids."""
+        if self.new is None:
+            return self.weight[...]
+        old, new = self.weight[...].astype(jnp.float32), self.new[...].astype(jnp.float32)
+        return jnp.concatenate([old, new])[self.rows(jnp.arange(self.size))]
+
+
+def take_rows(parts: tuple[jax.Array, ...], rows: jax.Array) -> jax.Array:
+    old, *new = parts
+    taken = old[jnp.minimum(rows, len(old) - 1)]
+    return (
+        jnp.where((rows < len(old))[..., None], taken, new[0][jnp.maximum(rows - len(old), 0)])
+        if new
+        else taken
+    )

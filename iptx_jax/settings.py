@@ -1,0 +1,155 @@
+"""Every setting, with its default and its valid range. docs/configuration.md explains them."""
+
+import math
+from collections.abc import Collection
+from dataclasses import astuple, dataclass, field
+from typing import Any
+
+from iptx_jax.errors import UserError
+
+SPLITS = ("auto", "keep", "marks", "phrases")
+TRAINS = ("new_rows", "embeddings", "lora_embeddings", "lora_body", "all")
+DEFAULT_NEW_TOKENS = 8192
+DEFAULT_EVAL_LIMIT = 1_000_000
+
+
+def check_range(key: str, value: float, low: float, high: float = math.inf) -> None:
+    if not (low <= value <= high and math.isfinite(value)):
+        allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise UserError(f"{key} is {value}; it must be {allowed}")
+
+
+def _check_choice(key: str, value: Any, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise UserError(f"{key} is {value!r}; choose one of {', '.join(choices)}")
+
+
+@dataclass(frozen=True)
+class TokenizerSettings:
+    new_tokens: int | None = None
+    terms: str | None = None
+    split: str = "auto"
+    prune: bool = False
+    guard: float = 0.05
+    min_count: int = 2
+    max_token_length: int = 32
+    max_phrase_words: int = 3
+    memory_gb: float = 4.0
+
+    def __post_init__(self) -> None:
+        check_range("new_tokens", self.token_budget, 0, 1_000_000)
+        _check_choice("split", self.split, SPLITS)
+        check_range("guard", self.guard, 0)
+        check_range("min_count", self.min_count, 1)
+        check_range("max_token_length", self.max_token_length, 2)
+        check_range("max_phrase_words", self.max_phrase_words, 2)
+        check_range("memory_gb", self.memory_gb, 1)
+
+    @property
+    def token_budget(self) -> int:
+        if self.new_tokens is not None:
+            return self.new_tokens
+        return 0 if self.terms else DEFAULT_NEW_TOKENS
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What trains, at what rate, on what mixture, for how long."""
+
+    trains: str
+    learning_rate: float
+    tokens: float  # The length, unless `passes` is set; `steps` beats both.
+    passes: float | None = None
+    steps: int | None = None
+    new_row_rate: float | None = None
+    warmup: float = 0.1
+    decay: str = "linear"
+    weight_decay: float = 0.0
+    adam_b2: float = 0.999
+    clip_norm: float = 1.0
+    keep_share: float = 0.25
+    lora_rank: int = 16
+    validate_every: int = 0
+    patience: int = 3
+    keep_tolerance: float = 0.02
+
+    def check(self, name: str) -> None:
+        _check_choice(f"{name}.trains", self.trains, TRAINS)
+        _check_choice(f"{name}.decay", self.decay, ("linear", "none"))
+        for key, value in vars(self).items():
+            if not isinstance(value, str | None):
+                low = {"lora_rank": 1, "patience": 1, "clip_norm": 1e-9}.get(key, 0)
+                high = {"warmup": 1, "keep_share": 0.99, "adam_b2": 0.99999}.get(key, math.inf)
+                check_range(f"{name}.{key}", value, low, high)
+
+
+@dataclass(frozen=True)
+class MeshShape:
+    """Devices along each axis. One axis may be -1, and takes those left over."""
+
+    data: int = 1
+    fsdp: int = -1
+    expert: int = 1
+    tensor: int = 1
+
+    def sizes(self, devices: int) -> tuple[int, ...]:
+        given = astuple(self)
+        rest = devices // max(1, math.prod(size for size in given if size != -1))
+        sizes = tuple(rest if size == -1 else size for size in given)
+        if math.prod(sizes) != devices or min(sizes) < 1:
+            raise UserError(
+                f"mesh {vars(self)} does not fit {devices} devices; make the sizes multiply to that"
+            )
+        return sizes
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """How the work is laid on the devices. None and "auto" follow the platform."""
+
+    mesh: MeshShape = MeshShape()
+    compute_dtype: str = "auto"
+    kernels: str = "auto"
+    remat: bool | None = None
+    micro_batch_tokens: int | None = None
+    loss_chunk: int | None = None
+
+    def __post_init__(self) -> None:
+        _check_choice("compute_dtype", self.compute_dtype, ("auto", "float32", "bfloat16"))
+        _check_choice("kernels", self.kernels, ("auto", "plain"))
+        for key in ("micro_batch_tokens", "loss_chunk"):
+            if (value := getattr(self, key)) is not None:
+                check_range(key, value, 1)
+
+
+@dataclass(frozen=True)
+class RunSettings(Hardware):
+    model: str | None = None
+    random_start: bool = False
+    data: dict[str, str] = field(default_factory=dict)
+    keep: dict[str, str] = field(default_factory=dict)
+    held_out: dict[str, str] = field(default_factory=dict)
+    weights: dict[str, float] = field(default_factory=dict)
+    columns: dict[str, str] = field(default_factory=dict)
+    tokenizer: TokenizerSettings = TokenizerSettings()
+    stage1: Stage = Stage("new_rows", learning_rate=4e-3, tokens=256e3, keep_share=0.1)
+    stage2: Stage = Stage("all", learning_rate=5e-5, tokens=192e3, new_row_rate=2e-3)
+    batch_size: int = 4
+    seq_len: int = 256
+    seed: int = 0
+    checkpoint_every: int = 50
+    eval_bytes: int = 24_000
+    export_dtype: str = "base"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, stage in self.stages.items():
+            stage.check(name)
+        for key in ("batch_size", "seq_len", "checkpoint_every", "eval_bytes"):
+            check_range(key, getattr(self, key), 1)
+        check_range("seed", self.seed, 0, 2**31)
+        _check_choice("export_dtype", self.export_dtype, ("base", "float32", "bfloat16", "float16"))
+
+    @property
+    def stages(self) -> dict[str, Stage]:
+        return {"stage1": self.stage1, "stage2": self.stage2}

@@ -1,0 +1,98 @@
+"""Versioned JSON, content hashes, and folders that appear whole or not at all."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from iptx_jax.errors import UserError
+
+Json = dict[str, Any]
+AnyPath = Any  # A pathlib path, or an etils one, which may be on gs://.
+
+
+def read_json(path: AnyPath) -> Json:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}); restore or download it again") from error
+
+
+def read_optional_json(path: Path) -> Json:
+    return read_json(path) if path.exists() else {}
+
+
+def read_versioned(path: AnyPath, version: int) -> Json:
+    content = read_json(path)
+    if (found := content.get("format_version")) != version:
+        raise UserError(
+            f"{path} has format version {found}, and this release reads {version}; upgrade iptx_jax"
+        )
+    return content
+
+
+def is_remote(path: AnyPath) -> bool:
+    return "://" in str(path)
+
+
+def write_bytes(path: AnyPath, content: bytes) -> None:
+    """Whole or not at all. An object store writes so anyway."""
+    if is_remote(path):
+        path.write_bytes(content)
+        return
+    partial = Path(path).with_name(f".{path.name}.partial")
+    partial.write_bytes(content)
+    partial.replace(path)
+
+
+def write_json(path: AnyPath, content: Any, compact: bool = False) -> None:
+    write_bytes(path, orjson.dumps(content, option=0 if compact else orjson.OPT_INDENT_2) + b"\n")
+
+
+def digest(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def digest_files(paths: Iterable[Path]) -> str:
+    """Hashes contents, not dates, so that a copy on another machine still resumes."""
+    digests = []
+    for path in paths:
+        with path.open("rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return digest(digests)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yields a scratch folder that replaces `path` if the block ends well."""
+    path = path.resolve()
+    partial = path.with_name(f".{path.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        shutil.rmtree(path, ignore_errors=True)
+        partial.rename(path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def check_outside(output: Path, base: Path) -> None:
+    if output.resolve().is_relative_to(base.resolve()) or base.resolve().is_relative_to(output.resolve()):
+        raise UserError(
+            f"{output} overlaps the base model's folder, which is never written to; choose another"
+        )
+
+
+def check_replaceable(folder: Path, marker: str, own_files: Collection[str]) -> None:
+    """Refuses a folder unless it is empty, or earlier output (it has `marker`) with nothing added."""
+    if folder.resolve() == Path.cwd():
+        raise UserError(f"{folder} is the current folder, and output replaces its folder; name a new one")
+    names = {path.name for path in folder.iterdir()} if folder.exists() else set()
+    if foreign := names - set(own_files if marker in names else ()):
+        raise UserError(f"{folder} already holds {min(foreign)}; choose a new or empty folder")

@@ -1,0 +1,107 @@
+"""The summaries that commands print."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from iptx_jax.storage import Json
+
+if TYPE_CHECKING:
+    from iptx_jax.tokenizer.expansion import Expansion
+
+_TERMS_SHOWN = 30
+
+
+def _print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for index, title in enumerate(header):
+        table.add_column(title, justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 1000  # A file has no edge to wrap at.
+    console.print(table)
+
+
+def _label(name: str, kept: bool) -> str:
+    return f"{name} (kept)" if kept else name
+
+
+def _cell(value: float | None, style: str) -> str:
+    return "-" if value is None else format(value, style)
+
+
+def print_expansion(expansion: "Expansion") -> None:
+    traded = f", in place of {len(expansion.pruned):,} old ones" if expansion.pruned else ""
+    print(f"Added {len(expansion.tokens):,} tokens{traded}: {expansion.base_size:,} -> {expansion.size:,}.")
+    print(f"Split rule: {expansion.split} ({expansion.split_reason}).")
+    if expansion.sources:
+        _print_table(
+            ["source", "tokens before", "tokens after", "times fewer", "lines changed", "not NFC"],
+            (
+                [
+                    _label(name, source.kept),
+                    f"{source.tokens_before:,}",
+                    f"{source.tokens_after:,}",
+                    f"{source.tokens_before / max(1, source.tokens_after):.2f}",
+                    _cell(source.lines_changed, ".2%"),
+                    f"{source.not_nfc:.1%}",
+                ]
+                for name, source in expansion.sources.items()
+            ),
+        )
+    if expansion.terms:
+        counts = Counter(term.status for term in expansion.terms)
+        summary = ", ".join(f"{count:,} {status}" for status, count in counts.items())
+        print(f"Terms: {summary}. Each one's status is in expansion.json.")
+        for term in sorted(expansion.terms, key=lambda term: term.status != "cut")[:_TERMS_SHOWN]:
+            print(f"  {term.status:9} {term.term}" + (f": {term.reason}" if term.reason else ""))
+    for note in expansion.notes:
+        print(note)
+
+
+def print_results(results: Json) -> None:
+    print(
+        f"{results['new_tokens']:,} new tokens. Split rule: {results['split']} ({results['split_reason']})."
+    )
+    print("On held-out text, with bits per byte at each point (lower is better):")
+    _print_table(
+        ["source", "times fewer tokens", "base", "swap", "stage 1", "stage 2"],
+        (
+            [_label(name, source["kept"]), f"{source['times_fewer_tokens']:.2f}"]
+            + [_cell(score, ".3f") for score in source["bits_per_byte"].values()]
+            for name, source in results["sources"].items()
+        ),
+    )
+    moved = (
+        f"{name} {source['probability_moved_to_new_ids']:.1%}" for name, source in results["sources"].items()
+    )
+    print(f"Probability that the swap moved to new ids: {', '.join(moved)}.")
+    for name, stage in results["stages"].items():
+        mixture = ", ".join(
+            f"{each} {share:.0%} ({stage['passes'][each]:.2g} passes)"
+            for each, share in stage["shares"].items()
+        )
+        print(f"{name}: {stage['steps']:,} steps in {stage['seconds'] / 60:.1f} min on {mixture}.")
+        if stage["kept_step"] != stage["steps"]:
+            print(
+                f"{name} kept step {stage['kept_step']:,}: {stage['stopped_because'] or 'it validated best'}."
+            )
+    for note in results["notes"]:
+        print(note)
+
+
+def print_scores(scores: dict[str, dict[str, Any]]) -> None:
+    _print_table(
+        ["model", "source", "bytes", "tokens", "bits per byte"],
+        (
+            [model, source, f"{score.bytes:,}", f"{score.tokens:,}", f"{score.bits_per_byte:.4f}"]
+            for model, by_source in scores.items()
+            for source, score in by_source.items()
+        ),
+    )

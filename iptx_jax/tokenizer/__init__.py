@@ -1,0 +1,1 @@
+"""Extending a BPE tokenizer. Nothing here imports JAX."""

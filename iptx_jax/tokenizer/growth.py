@@ -1,0 +1,96 @@
+"""Grows a vocabulary from text and terms: the work that `extend` and `profile` share."""
+
+import random
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+from iptx_jax.console import say
+from iptx_jax.corpus.sources import Source
+from iptx_jax.settings import TokenizerSettings
+from iptx_jax.storage import read_optional_json
+from iptx_jax.tokenizer import learning, rules, terms
+from iptx_jax.tokenizer.counting import WordCounter
+from iptx_jax.tokenizer.encoding import WordEncoder
+from iptx_jax.tokenizer.splitting import Splitter
+from iptx_jax.tokenizer.vocabulary import Vocabulary, read_vocabulary
+
+_WORD_SHARE = 0.5  # Of the budget, spent inside words before phrases may compete.
+_FEW_USES = 5
+
+
+def _runtime_obstacle(folder: Path) -> str | None:
+    if read_optional_json(folder / "config.json").get("model_type") == "qwen2":
+        return "transformers applies its own rule to qwen2 models, whatever their files say"
+    return None
+
+
+class Growth:
+    """`vocabulary` is `base` with the chosen split rule and the new tokens; `words` are cut by that rule."""
+
+    def __init__(self, folder: Path, sources: Sequence[Source], settings: TokenizerSettings) -> None:
+        self.base, self.settings = read_vocabulary(folder), settings
+        self.base_splitter = Splitter(self.base)
+        listed = terms.read_terms(settings.terms) if settings.terms else []
+        self.notes: list[str] = []
+        self._counter = WordCounter(sources, settings.memory_gb)
+        self.scans = self._counter.scan()
+
+        samples = [scan.sample for scan in self.scans if not scan.source.kept] + (
+            [random.Random(0).sample(listed, len(listed))] if listed else []
+        )
+        self.split = rules.choose_split(self.base, settings.split, samples, _runtime_obstacle(folder))
+        self.vocabulary = rules.with_pre_tokenizer(self.base, self.split.pre_tokenizer)
+        splitter = Splitter(self.vocabulary)
+        phrase_splitter = Splitter(self.vocabulary, default_cuts="phrases")
+        self.words = self._counter.words(self.scans, splitter)
+
+        phrases = self.split.rule == "phrases"
+        if phrases:
+            terms.reach_lookup_words(self.vocabulary, phrase_splitter)
+        self.terms = terms.add_terms(self.vocabulary, listed, phrases) if listed else []
+        if settings.new_tokens is not None and self._room < 0:
+            self.notes.append(
+                f"The terms and lookup-only words alone take {-self._room:,} tokens more than asked."
+            )
+        if phrases:
+            self._learn(int(self._room * _WORD_SHARE), last=False)
+            self.words = self._counter.words(self._counter.scan(whole_documents=True), phrase_splitter)
+        self._learn(self._room, last=True)
+        for source, words in zip(sources, self.words, strict=True):
+            if words.floor > 1:
+                self.notes.append(
+                    f"{source.name}: to fit --memory-gb, words seen under {words.floor} times were sampled."
+                )
+
+    @property
+    def _room(self) -> int:
+        return len(self.base) + self.settings.token_budget - len(self.vocabulary)
+
+    def _learn(self, budget: int, last: bool) -> None:
+        if budget <= 0 or all(scan.source.kept for scan in self.scans):
+            return
+        say(f"Learning up to {budget:,} merges")
+        outcome = learning.learn(self.vocabulary, self.scans, self.words, budget, self.settings)
+        if not last:
+            return
+        if outcome.shortfall:
+            self.notes.append(f"Added {self._room:,} tokens fewer than asked: {outcome.shortfall}.")
+        if outcome.refused:
+            reasons = ", ".join(f"{count:,} {reason}" for reason, count in outcome.refused.most_common())
+            self.notes.append(f"Merges refused: {reasons}.")
+        if outcome.rarest and outcome.rarest < _FEW_USES:
+            self.notes.append(
+                f"The rarest merge was seen {outcome.rarest} times, too few to train; add text."
+            )
+
+    @cached_property
+    def base_encoder(self) -> WordEncoder:
+        return WordEncoder(self.base)
+
+    def base_tokens(self) -> list[int]:
+        """For each source, its length under the base tokenizer."""
+        words = (
+            self.words if self.split.rule == "keep" else self._counter.words(self.scans, self.base_splitter)
+        )
+        return [int(self.base_encoder.histogram(part).sum()) for part in words]

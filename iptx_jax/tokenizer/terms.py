@@ -1,0 +1,101 @@
+"""Makes listed words single tokens, by real merges."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from iptx_jax.corpus.formats import read_lines
+from iptx_jax.errors import UserError
+from iptx_jax.tokenizer.encoding import WordEncoder
+from iptx_jax.tokenizer.splitting import Splitter
+from iptx_jax.tokenizer.vocabulary import Vocabulary
+
+MAX_TERM_CHARACTERS = 200
+
+
+@dataclass(frozen=True)
+class TermStatus:
+    term: str
+    status: str  # added, known, duplicate or cut
+    reason: str = ""
+
+
+def read_terms(location: str) -> list[str]:
+    path = Path(location).expanduser()
+    if not path.is_file():
+        raise UserError(f"no terms file at '{location}'; check the path")
+    terms = []
+    for number, line in enumerate(read_lines(path), start=1):
+        term = line.strip()
+        if len(term) > MAX_TERM_CHARACTERS or "\t" in term:
+            raise UserError(
+                f"{path}, line {number}: has a tab or over {MAX_TERM_CHARACTERS} characters; write one term a line"
+            )
+        if term:
+            terms.append(term)
+    if not terms:
+        raise UserError(f"{path} is empty; write one term a line")
+    return terms
+
+
+def _reach(encoder: WordEncoder, word: bytes) -> None:
+    """Appends merges until they make one token of the word. Later merges rank lower, so cannot undo it."""
+    vocabulary = encoder.vocabulary
+    if not vocabulary.byte_level:
+        for character in vocabulary.spell(word):
+            vocabulary.add_token(character)
+    strings = pa.array([word], pa.large_binary())
+    while len(ids := encoder.merge(strings).ids) > 1:
+        # Higher ids are rarer tokens, and joining the rarest neighbours disturbs the least other text.
+        index = np.argmax(np.minimum(ids[:-1], ids[1:]))
+        vocabulary.add_merge(vocabulary.tokens[ids[index]], vocabulary.tokens[ids[index + 1]])
+
+
+def reach_lookup_words(vocabulary: Vocabulary, splitter: Splitter) -> None:
+    """Whole-word lookup does not work inside a phrase, so words that rely on it get merges to their old ids."""
+    if not vocabulary.looks_up_words:
+        return
+    encoder = WordEncoder(vocabulary)
+    words = [vocabulary.raw(token) for token in vocabulary.ids if token not in vocabulary.added]
+    lengths = np.diff(encoder.merge(pa.array(words, pa.large_binary())).offsets)
+    for index in np.flatnonzero(lengths > 1):
+        phrase = words[index].decode(errors="replace") + " a"
+        if splitter.cut(phrase) == [phrase]:
+            _reach(encoder, words[index])
+
+
+def _why_cut(term: str, vocabulary: Vocabulary, splitter: Splitter, phrases: bool) -> str | None:
+    if inside := next((text for text in vocabulary.added if text in term), None):
+        return f"it contains the added token {inside!r}"
+    if " " in term and not phrases:
+        return "it has a space, which only --split phrases crosses"
+    if len(pieces := splitter.cut(term)) > 1:
+        return f"the split rule cuts it into {pieces}"
+    return None
+
+
+def add_terms(vocabulary: Vocabulary, terms: Sequence[str], phrases: bool) -> list[TermStatus]:
+    """Makes each term one token after a space, and one at a line's start."""
+    encoder, splitter = WordEncoder(vocabulary), Splitter(vocabulary, default_cuts=None)
+    old_size, seen, statuses = len(vocabulary), set(), []
+    for term in terms:
+        text = splitter.normalise(term)
+        if text in seen:
+            statuses.append(TermStatus(term, "duplicate"))
+        elif text in vocabulary.added:
+            statuses.append(TermStatus(term, "known"))
+        elif reason := _why_cut(text, vocabulary, splitter, phrases):
+            statuses.append(TermStatus(term, "cut", reason))
+        else:
+            # Some rules keep the space before a number apart.
+            forms = [form.encode() for form in (text, " " + text) if splitter.cut(form) == [form]]
+            known = all(vocabulary.ids.get(vocabulary.spell(form), old_size) < old_size for form in forms)
+            if not (known and vocabulary.looks_up_words):
+                for form in forms:
+                    _reach(encoder, form)
+            statuses.append(TermStatus(term, "known" if known else "added"))
+        seen.add(text)
+    return statuses
