@@ -1,5 +1,6 @@
 """Next-token cross-entropy, a chunk of tokens at a time, so that full logits never exist."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,8 +10,10 @@ from jax.sharding import PartitionSpec as P
 
 from iptx_jax.adapt.batches import NO_TARGET, Batch
 from iptx_jax.models.decoder import Decoder
+from iptx_jax.models.kernels.plain import outer_sum
 from iptx_jax.models.layout import Layout
 from iptx_jax.models.sharding import AXES, BATCH, on_each_device
+from iptx_jax.models.spec import Compute
 from iptx_jax.models.table import take_rows
 
 Parts = tuple[jax.Array, ...]  # A head's old rows, then its new ones if it has any.
@@ -58,16 +61,14 @@ def _loss_and_gradients(
             right_TV = rows_T[:, None] == first + jnp.arange(len(part))
             d_logits_TV = (odds_TV * (counted_T1 / total_T[:, None]) - right_TV).astype(part.dtype)
             d_hidden_TD += d_logits_TV @ part
-            summed.append(
-                d_part + jnp.einsum("tv,td->vd", d_logits_TV, hidden_TD, preferred_element_type="float32")
-            )
+            summed.append(d_part + outer_sum(hidden_TD, d_logits_TV))
             first += len(part)
         return tuple(summed), (loss_T.sum(), d_hidden_TD)
 
-    zeros = tuple(jnp.zeros(part.shape) for part in parts)
+    zeros = tuple(jnp.zeros(part.shape[::-1]) for part in parts)
     d_parts, (losses, d_hidden) = jax.lax.scan(visit, zeros, _in_chunks(hidden, rows, chunk))
     return losses.sum()[None], (
-        tuple(d_part.astype(hidden.dtype) for d_part in d_parts),
+        tuple(d_part.T.astype(hidden.dtype) for d_part in d_parts),
         _unchunk(d_hidden, hidden),
     )
 
@@ -83,16 +84,16 @@ _summed_loss.defvjp(
 )
 
 
-def _head_inputs(model: Decoder, batch: Batch, layout: Layout) -> tuple[Parts, jax.Array, jax.Array]:
+def _head_inputs(model: Decoder, batch: Batch, compute: Compute) -> tuple[Parts, jax.Array, jax.Array]:
     head = model.output_table
     rows_BL = jnp.where(batch.targets == NO_TARGET, NO_TARGET, head.rows(batch.targets))
-    return head.parts(layout.compute.dtype), model(batch.ids, batch.positions, layout.compute), rows_BL
+    return head.parts(compute.dtype), model(batch.ids, batch.positions, compute), rows_BL
 
 
 def summed_loss(model: Decoder, batch: Batch, layout: Layout) -> jax.Array:
     """In nats, over every token that has a target."""
     local = on_each_device(partial(_summed_loss, layout.loss_chunk), (P(), _TOKENS, _TOKENS), P(AXES))
-    return local(*_head_inputs(model, batch, layout)).sum()
+    return local(*_head_inputs(model, batch, layout.compute)).sum()
 
 
 def token_scores(model: Decoder, batch: Batch, layout: Layout) -> tuple[jax.Array, jax.Array]:
@@ -106,6 +107,5 @@ def token_scores(model: Decoder, batch: Batch, layout: Layout) -> tuple[jax.Arra
         losses, moved = jax.lax.map(visit, _in_chunks(hidden, rows, layout.loss_chunk))
         return _unchunk(losses, rows), _unchunk(moved, rows)
 
-    return on_each_device(local, (P(), _TOKENS, _TOKENS), (_TOKENS, _TOKENS))(
-        *_head_inputs(model, batch, layout)
-    )
+    inputs = _head_inputs(model, batch, replace(layout.compute, unroll=False))  # Only gradients gain from it.
+    return on_each_device(local, (P(), _TOKENS, _TOKENS), (_TOKENS, _TOKENS))(*inputs)

@@ -74,7 +74,8 @@ class Decoder(nnx.Module):
 
         x_BLD = constrain(x_BLD, BATCH)
         for stack in self.layers:
-            x_BLD, _ = jax.lax.scan(jax.checkpoint(apply) if compute.remat else apply, x_BLD, stack)
+            body = jax.checkpoint(apply) if compute.remat else apply
+            x_BLD, _ = jax.lax.scan(body, x_BLD, stack, unroll=compute.unroll)
         return self.final_norm(x_BLD)
 
     def logits(self, ids_BL: jax.Array) -> jax.Array:

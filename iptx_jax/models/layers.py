@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from iptx_jax.models.kernels.plain import project
 from iptx_jax.models.sharding import BATCH, constrain
 from iptx_jax.models.spec import Spec
 
@@ -36,7 +37,7 @@ class Linear(nnx.Module):
         self.lora: LowRank | None = nnx.data(None)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = x @ self.kernel[...].astype(x.dtype)
+        y = project(x, self.kernel[...])
         if self.lora is not None:
             y += x @ self.lora.first[...].astype(x.dtype) @ self.lora.second[...].astype(x.dtype)
         return y if self.bias is None else y + self.bias[...].astype(x.dtype)

@@ -1,6 +1,8 @@
 """Resolves the hardware settings for a platform and a model."""
 
+import ctypes
 from dataclasses import dataclass
+from platform import libc_ver
 from typing import Any
 
 import jax
@@ -9,6 +11,8 @@ from iptx_jax.errors import UserError
 from iptx_jax.models.sharding import batch_shards, make_mesh
 from iptx_jax.models.spec import Compute, Spec
 from iptx_jax.settings import Hardware
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From malloc.h.
 
 
 @dataclass(frozen=True)
@@ -26,8 +30,22 @@ class Layout:
         return count, -(-rows_a_shard // count) * shards
 
 
+def _reuse_freed_memory() -> None:
+    """XLA's CPU runtime takes gigabytes of scratch from malloc at every step, and glibc returns them after it.
+
+    Faulting those pages in again costs a quarter of the step. glibc keeps them if asked, but only for the main
+    thread, which is where XLA allocates when it does not dispatch asynchronously.
+    """
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    if jax.default_backend() == "cpu" and libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
+
+
 def choose_layout(hardware: Hardware, spec: Spec, mesh: Any = None, platform: str | None = None) -> Layout:
     """For this process's devices, unless a mesh and a platform stand in for others."""
+    _reuse_freed_memory()
     mesh, platform = mesh or make_mesh(hardware.mesh), platform or jax.default_backend()
     cpu = platform == "cpu"
     divided = [
@@ -45,11 +63,13 @@ def choose_layout(hardware: Hardware, spec: Spec, mesh: Any = None, platform: st
             raise UserError(
                 f"mesh.{axis} is {mesh.shape[axis]}, but the model has {count} {what}; choose a divisor"
             )
+    remat = not cpu if hardware.remat is None else hardware.remat
     compute = Compute(
         dtype=("float32" if cpu else "bfloat16")
         if hardware.compute_dtype == "auto"
         else hardware.compute_dtype,
-        remat=not cpu if hardware.remat is None else hardware.remat,
+        remat=remat,
+        unroll=cpu and not remat,
         kernels="plain" if cpu or hardware.kernels == "plain" else platform,
     )
     return Layout(

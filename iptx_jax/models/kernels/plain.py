@@ -5,31 +5,57 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-_QUERY_BLOCK = 256
+_QUERY_BLOCK = 128
 _MAX_QUERY_BLOCKS = 8
+
+
+def outer_sum(x_TD: jax.Array, y_TF: jax.Array) -> jax.Array:
+    """x.T @ y in float32, as a weight's gradient is."""
+    # XLA's quick CPU kernel takes no transposed left side, and without the barrier it falls back to a slow one.
+    x_DT = jax.lax.platform_dependent(x_TD.T, cpu=jax.lax.optimization_barrier, default=lambda x: x)
+    return jnp.dot(x_DT, y_TF, preferred_element_type="float32")
+
+
+@jax.custom_vjp
+def project(x: jax.Array, weights_DF: jax.Array) -> jax.Array:
+    return x @ weights_DF.astype(x.dtype)
+
+
+def _projection_gradients(saved: tuple[jax.Array, jax.Array], dy: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x, weights_DF = saved
+    dw_DF = outer_sum(x.reshape(-1, x.shape[-1]), dy.reshape(-1, dy.shape[-1]))
+    return dy @ weights_DF.astype(dy.dtype).T, dw_DF.astype(weights_DF.dtype)
+
+
+project.defvjp(lambda *inputs: (project(*inputs), inputs), _projection_gradients)
 
 
 def attend(
     q: jax.Array, k: jax.Array, v: jax.Array, positions_BL: jax.Array, window: int | None
 ) -> jax.Array:
     batch, length, heads, width = q.shape
-    kv_heads = k.shape[2]
-    q = (q * width**-0.5).reshape(batch, length, kv_heads, -1, width).transpose(0, 2, 1, 3, 4)
-    k, v = k.transpose(0, 2, 1, 3), v.transpose(0, 2, 1, 3)
+    group = heads // k.shape[2]
+    # The query heads that share a key head become rows of one matrix product.
+    q = (q * width**-0.5).reshape(batch, length, -1, group, width).swapaxes(1, 2)
+    q, k, v = q.reshape(batch, -1, length * group, width), k.swapaxes(1, 2), v.swapaxes(1, 2)
     reach_BL = positions_BL if window is None else jnp.minimum(positions_BL, window - 1)
-    # Each block of queries stops at its own last key, which skips nearly half the work on long rows.
+    last_Q1 = jnp.repeat(jnp.arange(length), group)[:, None]
+    first_B1Q1 = last_Q1 - jnp.repeat(reach_BL, group, 1)[:, None, :, None]
+    # Each block of queries stops at its own last key, which skips up to half the work.
     block = max(_QUERY_BLOCK, length // _MAX_QUERY_BLOCKS)
     mixed = []
     for start in range(0, length, block):
         stop = min(start + block, length)
-        distance = jnp.arange(start, stop)[:, None] - jnp.arange(stop)
-        visible = (distance >= 0) & (distance <= reach_BL[:, start:stop, None])
+        rows, keys = slice(start * group, stop * group), jnp.arange(stop)
         scores = jnp.einsum(
-            "bhqgk,bhsk->bhqgs", q[:, :, start:stop], k[:, :, :stop], preferred_element_type="float32"
+            "bhqk,bhsk->bhqs", q[:, :, rows], k[:, :, :stop], preferred_element_type="float32"
         )
-        weights = jax.nn.softmax(jnp.where(visible[:, None, :, None], scores, -1e30))
-        mixed.append(jnp.einsum("bhqgs,bhsk->bhqgk", weights.astype(v.dtype), v[:, :, :stop]))
-    return jnp.concatenate(mixed, 2).transpose(0, 2, 1, 3, 4).reshape(batch, length, heads, width)
+        scores += jnp.where((keys >= first_B1Q1[:, :, rows]) & (keys <= last_Q1[rows]), 0, -jnp.inf)
+        odds = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+        # Dividing after the product touches far fewer numbers than a softmax would.
+        mixed.append((odds.astype(v.dtype) @ v[:, :, :stop] / odds.sum(-1, keepdims=True)).astype(v.dtype))
+    mixed_BHLGK = jnp.concatenate(mixed, 2).reshape(batch, -1, length, group, width)
+    return mixed_BHLGK.swapaxes(1, 2).reshape(batch, length, heads, width)
 
 
 def _over_tiles(
@@ -75,8 +101,8 @@ def _product_gradients(saved: tuple[jax.Array, ...], dy_MF: jax.Array) -> tuple[
     def visit(
         dw: jax.Array, group: jax.Array, rows_of: Callable, inside: jax.Array, start: jax.Array
     ) -> jax.Array:
-        update = jnp.where(inside, rows_of(x_MD), 0).T @ jnp.where(inside, rows_of(dy_MF), 0)
-        return jax.lax.dynamic_update_index_in_dim(dw, dw[group] + update, group, 0)
+        update = outer_sum(jnp.where(inside, rows_of(x_MD), 0), jnp.where(inside, rows_of(dy_MF), 0))
+        return jax.lax.dynamic_update_index_in_dim(dw, dw[group] + update.astype(dw.dtype), group, 0)
 
     dw_EDF = _over_tiles(visit, jnp.zeros_like(weights_EDF), len(x_MD), sizes_E)
     return _product(dy_MF, weights_EDF, sizes_E, transposed=True), dw_EDF, None
