@@ -30,11 +30,11 @@ def demo_config() -> ConfigDict:
     config = default_config()
     config.model = "distilbert/distilgpt2"
     config.data = {"python": f"{glob.escape(sysconfig.get_path('stdlib'))}/*.py"}
-    config.tokenizer.new_tokens = 1024
+    config.tokenizer.new_tokens = 2048
     config.batch_size = 2
-    config.stage1.tokens = 20e3
+    config.stage1.tokens = 12e3
     config.stage1.learning_rate = 1e-2
-    config.stage2.tokens = 40e3
+    config.stage2.tokens = 24e3
     config.stage2.learning_rate = 2e-4
     config.checkpoint_every = 100
     config.eval_bytes = 20_000

@@ -4,6 +4,7 @@ import os
 from contextlib import nullcontext
 from pathlib import Path
 
+from iptx_jax.console import console
 from iptx_jax.errors import UserError
 
 Location = str | os.PathLike[str]
@@ -26,7 +27,7 @@ def model_folder(model: Location, weights: bool = False) -> Path:
     from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 
     try:
-        with nullcontext() if weights else utils.disable_progress_bars():
+        with nullcontext() if weights and console.is_terminal else utils.disable_progress_bars():
             patterns = _SMALL_FILES + _WEIGHT_FILES if weights else _SMALL_FILES
             folder = snapshot_download(str(model), allow_patterns=patterns, ignore_patterns=_UNUSED_FILES)
     except (HfHubHTTPError, HFValidationError, LocalEntryNotFoundError) as error:

@@ -30,7 +30,7 @@ class TokenizerSettings:
     terms: str | None = None
     split: str = "auto"
     prune: bool = False
-    guard: float = 0.05
+    guard: float = 0.02
     min_count: int = 2
     max_token_length: int = 32
     max_phrase_words: int = 3
@@ -132,8 +132,8 @@ class RunSettings(Hardware):
     weights: dict[str, float] = field(default_factory=dict)
     columns: dict[str, str] = field(default_factory=dict)
     tokenizer: TokenizerSettings = TokenizerSettings()
-    stage1: Stage = Stage("new_rows", learning_rate=4e-3, tokens=256e3, keep_share=0.1)
-    stage2: Stage = Stage("all", learning_rate=5e-5, tokens=192e3, new_row_rate=2e-3)
+    stage1: Stage = Stage("new_rows", learning_rate=4e-3, tokens=230e3, keep_share=0.1)
+    stage2: Stage = Stage("all", learning_rate=5e-5, tokens=140e3, new_row_rate=2e-3)
     batch_size: int = 4
     seq_len: int = 256
     seed: int = 0

@@ -12,8 +12,10 @@ from iptx_jax.storage import Json
 
 if TYPE_CHECKING:
     from iptx_jax.tokenizer.expansion import Expansion
+    from iptx_jax.tokenizer.profile import Profile
 
 _TERMS_SHOWN = 30
+_WORDS_SHOWN = 8
 
 
 def _print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -65,6 +67,41 @@ def print_expansion(expansion: "Expansion") -> None:
         print(note)
 
 
+def print_profile(profile: "Profile") -> None:
+    print("A ceiling is the most times fewer tokens that a split rule allows, however many are added.")
+    _print_table(
+        ["source", "tokens/char", "tokens/word", "ceiling: keep", "marks", "phrases"],
+        (
+            [
+                _label(name, source.kept),
+                f"{source.tokens / source.characters:.3f}",
+                f"{source.tokens_per_word:.2f}",
+            ]
+            + [_cell(ceiling, ".2f") for ceiling in source.ceilings.values()]
+            for name, source in profile.sources.items()
+        ),
+    )
+    for name, source in profile.sources.items():
+        if source.fragmented:
+            words = ", ".join(f"{word.word} ({word.tokens:.0f})" for word in source.fragmented[:_WORDS_SHOWN])
+            print(f"Costliest words in {name}, with their tokens: {words}")
+    print(f"\nTimes fewer tokens with split rule {profile.split} ({profile.split_reason}):")
+    _print_table(
+        ["new tokens", "MB", *profile.sources],
+        (
+            [f"{point.new_tokens:,}", _cell(point.megabytes, ".1f")]
+            + [f"{ratio:.2f}" for ratio in point.times_fewer_tokens.values()]
+            for point in profile.curve
+        ),
+    )
+    size = profile.advice.new_tokens
+    print(
+        f"Recommended: --new-tokens {size}" if size else "Expansion is not worth it",
+        profile.advice.reason + ".",
+        sep=": ",
+    )
+
+
 def print_results(results: Json) -> None:
     print(
         f"{results['new_tokens']:,} new tokens. Split rule: {results['split']} ({results['split_reason']})."
@@ -105,3 +142,32 @@ def print_scores(scores: dict[str, dict[str, Any]]) -> None:
             for source, score in by_source.items()
         ),
     )
+
+
+def print_plan(plan: Json) -> None:
+    mesh = ", ".join(f"{axis} {size}" for axis, size in plan["mesh"].items())
+    print(
+        f"{plan['parameters'] / 1e9:.3g}B parameters on {plan['devices']} of {plan['accelerator']} ({mesh})."
+    )
+    stages = plan["stages"].values()
+    styles = {
+        "trained_parameters": ",",
+        "micro_batches": ",",
+        "steps": ",",
+        "tokens": ".3g",
+        "flops": ".3g",
+        "seconds_per_step": ".3g",
+        "hours": ",.1f",
+    }
+    rows = [
+        [key.replace("_", " "), *(_cell(stage[key], style) for stage in stages)]
+        for key, style in styles.items()
+    ]
+    for part in ("weights", "optimiser", "gradients", "activations", "total"):
+        rows.append(
+            [f"GB a device: {part}", *(f"{stage['bytes_per_device'][part] / 1e9:.2f}" for stage in stages)]
+        )
+    _print_table(["", *plan["stages"]], rows)
+    cure = "does not fit in {} GB a device; add devices, or lower micro_batch_tokens or seq_len"
+    verdict = ("fits in {} GB a device" if plan["fits"] else cure).format(round(plan["device_memory"] / 1e9))
+    print(f"Times assume {plan['mfu']:.0%} MFU. By this estimate the run {verdict}.")

@@ -1,4 +1,4 @@
-"""FLOPs of a model, and what accelerators offer."""
+"""FLOPs and working memory of a training step, and what accelerators offer."""
 
 import math
 import time
@@ -8,6 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from iptx_jax.models.decoder import Decoder, arrays
+from iptx_jax.models.layout import Layout
+from iptx_jax.models.sharding import batch_shards
+from iptx_jax.models.spec import LayerKind, Spec
 
 
 @dataclass(frozen=True)
@@ -34,10 +37,10 @@ def peak_flops(dtype: str) -> float:
     kind = jax.local_devices()[0].device_kind
     if known := next((each for each in ACCELERATORS.values() if each.kind in kind), None):
         return known.flops * jax.device_count()
-    size = 1024 if jax.default_backend() == "cpu" else 8192
+    size = 2048 if jax.default_backend() == "cpu" else 8192
     with jax.set_mesh(None):
         matrix, seconds = jnp.ones((size, size), dtype), []
-        for _ in range(5):
+        for _ in range(3):
             started = time.perf_counter()
             (matrix @ matrix).block_until_ready()
             seconds.append(time.perf_counter() - started)
@@ -62,3 +65,41 @@ def training_flops(model: Decoder, trained: set[str], seq_len: int) -> float:
             flops += (6 if has_gradient else 4) * math.prod(array.shape) * share
     reaches = [min(seq_len / 2, kind.window or seq_len) for kind in spec.layers if kind.mixer == "attention"]
     return flops + 12 * sum(reaches) * spec.heads * spec.head_width
+
+
+def _layer_footprint(spec: Spec, kind: LayerKind, layout: Layout, seq_len: int) -> tuple[float, float]:
+    """Numbers on one device while a layer's gradient is taken: for each token, and for its gathered weights."""
+    tensor, expert = layout.mesh.shape["tensor"], layout.mesh.shape["expert"]
+    channels = (spec.heads + spec.kv_heads) * spec.head_width if kind.mixer == "attention" else 2 * spec.width
+    activations, weights = 6 * spec.width + 3 * channels / tensor, 2 * channels * spec.width / tensor
+    if kind.mixer == "attention" and layout.compute.kernels == "plain":
+        activations += 2 * spec.heads * seq_len / tensor
+    if spec.routing and kind.feed_forward == "experts":
+        # There is room for every token of the expert axis to choose this device's experts.
+        activations += (
+            expert * spec.routing.active * (4 * spec.width + 6 * spec.routing.hidden_width / tensor)
+        )
+        weights += 3 * spec.routing.experts / expert * spec.width * spec.routing.hidden_width / tensor
+    else:
+        activations += 6 * spec.hidden_width / tensor
+        weights += 3 * spec.width * spec.hidden_width / tensor
+    return activations, weights
+
+
+def working_memory(model: Decoder, trained: set[str], layout: Layout, batch_size: int, seq_len: int) -> int:
+    """An estimate of the bytes on one device beyond weights, gradients and moments."""
+    spec, size = model.spec, jnp.dtype(layout.compute.dtype).itemsize
+    tokens = layout.micro_batches(batch_size, seq_len)[1] // batch_shards(layout.mesh) * seq_len
+    activations, weights = zip(
+        *(_layer_footprint(spec, kind, layout, seq_len) for kind in spec.layers), strict=True
+    )
+    saved = len(spec.layers) * spec.width + max(activations) if layout.compute.remat else sum(activations)
+    body_trains = any(name.startswith("layers") and name.endswith("kernel") for name in trained)
+    layers = tokens * saved * size + max(weights) * (size + 4 * body_trains)
+    table_gradients = sum(
+        math.prod(array.shape)
+        for name, array in arrays(model).items()
+        if name in trained and name.startswith(("embedding", "head"))
+    )
+    tables = len(model.token_tables) * model.embedding.size * spec.width * size + table_gradients * (4 + size)
+    return int(layers + tables + min(tokens, layout.loss_chunk) * model.embedding.size * (8 + size))

@@ -2,11 +2,13 @@
 
 import ctypes
 from dataclasses import dataclass
+from importlib.util import find_spec
 from platform import libc_ver
 from typing import Any
 
 import jax
 
+from iptx_jax.console import say
 from iptx_jax.errors import UserError
 from iptx_jax.models.sharding import batch_shards, make_mesh
 from iptx_jax.models.spec import Compute, Spec
@@ -64,13 +66,17 @@ def choose_layout(hardware: Hardware, spec: Spec, mesh: Any = None, platform: st
                 f"mesh.{axis} is {mesh.shape[axis]}, but the model has {count} {what}; choose a divisor"
             )
     remat = not cpu if hardware.remat is None else hardware.remat
+    kernels = "plain" if cpu or hardware.kernels == "plain" else platform
+    if kernels == "gpu" and jax.default_backend() == "gpu" and not find_spec("tokamax"):
+        say("Using plain kernels. For flash attention and grouped products, install the `gpu` extra.")
+        kernels = "plain"
     compute = Compute(
         dtype=("float32" if cpu else "bfloat16")
         if hardware.compute_dtype == "auto"
         else hardware.compute_dtype,
         remat=remat,
         unroll=cpu and not remat,
-        kernels="plain" if cpu or hardware.kernels == "plain" else platform,
+        kernels=kernels,
     )
     return Layout(
         mesh,

@@ -64,4 +64,3 @@ class Compute:
     remat: bool = False
     unroll: bool = False  # Slower to compile, but a CPU then copies no activations in and out of a loop.
     kernels: str = "plain"  # Or "tpu", or "gpu".
-    interpret: bool = False  # Runs those kernels on the CPU, to check them.

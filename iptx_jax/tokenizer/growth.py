@@ -15,7 +15,7 @@ from iptx_jax.tokenizer.encoding import WordEncoder
 from iptx_jax.tokenizer.splitting import Splitter
 from iptx_jax.tokenizer.vocabulary import Vocabulary, read_vocabulary
 
-_WORD_SHARE = 0.5  # Of the budget, spent inside words before phrases may compete.
+_WORD_SHARE = 0.75  # Of the budget, spent inside words before phrases may compete.
 _FEW_USES = 5
 
 
@@ -26,7 +26,10 @@ def _runtime_obstacle(folder: Path) -> str | None:
 
 
 class Growth:
-    """`vocabulary` is `base` with the chosen split rule and the new tokens; `words` are cut by that rule."""
+    """`vocabulary` is `base` with the chosen split rule and the new tokens; `words` are cut by that rule.
+
+    `single_words` are the same, except that they never join into phrases.
+    """
 
     def __init__(self, folder: Path, sources: Sequence[Source], settings: TokenizerSettings) -> None:
         self.base, self.settings = read_vocabulary(folder), settings
@@ -43,7 +46,7 @@ class Growth:
         self.vocabulary = rules.with_pre_tokenizer(self.base, self.split.pre_tokenizer)
         splitter = Splitter(self.vocabulary)
         phrase_splitter = Splitter(self.vocabulary, default_cuts="phrases")
-        self.words = self._counter.words(self.scans, splitter)
+        self.words = self.single_words = self._counter.words(self.scans, splitter)
 
         phrases = self.split.rule == "phrases"
         if phrases:

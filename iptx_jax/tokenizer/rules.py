@@ -29,15 +29,17 @@ class SplitChoice:
     pre_tokenizer: Json | None
 
 
-def marks_of_scripts(samples: Iterable[Sequence[str]]) -> str:
-    """Every combining mark of the scripts in which some sample is written."""
+def marks_to_admit(splitter: Splitter, samples: Iterable[Sequence[str]]) -> str:
+    """Every combining mark that the splitter cuts at, of the scripts in which some sample is written."""
     pages = set()
     for lines in samples:
-        text = "".join(lines)
+        text = splitter.normalise("".join(lines))
         counts = Counter(ord(mark) // _PAGE for mark in regex.findall(r"[^\P{M}\ufe00-\ufe0f]", text))
         pages |= {page for page, count in counts.items() if count >= _MIN_MARK_SHARE * len(text)}
     characters = (chr(page * _PAGE + offset) for page in sorted(pages) for offset in range(_PAGE))
-    return "".join(each for each in characters if unicodedata.category(each).startswith("M"))
+    return "".join(
+        each for each in characters if unicodedata.category(each)[0] == "M" and splitter.cuts_at(each)
+    )
 
 
 def _as_ranges(marks: str) -> str:
@@ -112,7 +114,7 @@ def choose_split(
     if rule == "keep":
         return SplitChoice("keep", "as asked", unchanged)
     samples = [[splitter.normalise(line) for line in lines[:_LINES_TO_JUDGE_BY]] for lines in samples]
-    marks = "".join(filter(splitter.cuts_at, marks_of_scripts(samples)))
+    marks = marks_to_admit(splitter, samples)
     if not marks and rule != "phrases":
         return SplitChoice("keep", "the base's rule does not cut this text at combining marks", unchanged)
     if not splitter.cuts_text:

@@ -1,6 +1,7 @@
-"""Attention and grouped matrix products, each by the path that suits the platform."""
+"""Attention and grouped matrix products, each by the path that suits the platform and the shapes."""
 
 import importlib
+from functools import partial
 from types import ModuleType
 
 import jax
@@ -19,15 +20,9 @@ def attend(
     q: jax.Array, k: jax.Array, v: jax.Array, positions_BL: jax.Array, window: int | None, compute: Compute
 ) -> jax.Array:
     """Each token attends to itself and to as many tokens before it as its position in its document."""
-    tuned = _tuned(compute)
-
-    def attend_locally(*shards: jax.Array) -> jax.Array:
-        if tuned and tuned.suits_attention(shards[0]):
-            return tuned.attend(*shards, window, compute.interpret)
-        return plain.attend(*shards, window)  # type: ignore[call-arg, arg-type]
-
-    heads = P(BATCH, None, "tensor")
-    return on_each_device(attend_locally, (heads, heads, heads, P(BATCH)), heads)(q, k, v, positions_BL)
+    tuned, heads = _tuned(compute), P(BATCH, None, "tensor")
+    kernel = partial((tuned if tuned and tuned.suits_attention(q) else plain).attend, window=window)
+    return on_each_device(kernel, (heads, heads, heads, P(BATCH)), heads)(q, k, v, positions_BL)
 
 
 def grouped_product(
@@ -35,6 +30,6 @@ def grouped_product(
 ) -> jax.Array:
     """Multiplies consecutive groups of rows, each by its own matrix. Rows after the last are undefined."""
     tuned = _tuned(compute)
-    if tuned and tuned.suits_product(x_MD, weights_EDF):
-        return tuned.grouped_product(x_MD, weights_EDF, sizes_E, compute.interpret)
-    return plain.grouped_product(x_MD, weights_EDF, sizes_E)
+    return (tuned if tuned and tuned.suits_product(x_MD, weights_EDF) else plain).grouped_product(
+        x_MD, weights_EDF, sizes_E
+    )

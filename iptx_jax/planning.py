@@ -1,0 +1,130 @@
+"""`iptx plan`: memory, FLOPs and time of a run, from a config.json and a mesh alone."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import astuple
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import AbstractMesh
+from ml_collections import ConfigDict
+
+from iptx_jax.adapt import lora
+from iptx_jax.adapt.batches import count_steps
+from iptx_jax.adapt.rows import add_rows
+from iptx_jax.adapt.step import training_mask
+from iptx_jax.config import resolve
+from iptx_jax.errors import UserError
+from iptx_jax.hub import model_folder
+from iptx_jax.models.cost import ACCELERATORS, training_flops, working_memory
+from iptx_jax.models.decoder import Decoder, arrays, with_arrays
+from iptx_jax.models.families import read_config
+from iptx_jax.models.layout import Layout, choose_layout
+from iptx_jax.models.loading import abstract_model
+from iptx_jax.models.sharding import AXES, sharding_of
+from iptx_jax.settings import RunSettings, check_range
+from iptx_jax.storage import Json, read_json
+
+
+def stage_models(settings: RunSettings, mesh: Any) -> dict[str, Decoder]:
+    """The model that each stage starts from, as shapes, types and shardings only."""
+    folder = model_folder(str(settings.model))
+    (_, spec), config = read_config(folder), read_json(folder / "config.json")
+    stored = (
+        "float32" if settings.random_start else config.get("dtype") or config.get("torch_dtype") or "float32"
+    )
+    base = abstract_model(spec)
+    base = with_arrays(
+        base, {name: each.update(dtype=stored) for name, each in arrays(base, nnx.Param).items()}
+    )
+    first = spec.rows - settings.tokenizer.token_budget if settings.tokenizer.prune else spec.rows
+    pieces = {first + index: [0] for index in range(settings.tokenizer.token_budget)}
+    model, models = jax.eval_shape(lambda model: add_rows(model, spec.rows, pieces), base), {}
+    for name, stage in settings.stages.items():
+        attached = jax.eval_shape(
+            lambda model, stage=stage: lora.attach(model, stage.trains, stage.lora_rank, 0), model
+        )
+        placed = {
+            key: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=sharding_of(key, each.shape, mesh))
+            for key, each in arrays(attached).items()
+        }
+        models[name] = with_arrays(attached, placed)
+    return models
+
+
+def _bytes_on_a_device(array: jax.ShapeDtypeStruct, dtype: Any = None) -> int:
+    return math.prod(array.sharding.shard_shape(array.shape)) * jnp.dtype(dtype or array.dtype).itemsize
+
+
+def _plan_stage(
+    model: Decoder, name: str, settings: RunSettings, layout: Layout, flops_per_second: float
+) -> Json:
+    stage, batch_tokens = settings.stages[name], settings.batch_size * settings.seq_len
+    trained = {key for key, on in training_mask(model, stage.trains).items() if on}
+    masters = sum(
+        _bytes_on_a_device(array, "float32") for key, array in arrays(model).items() if key in trained
+    )
+    micro_batches, _ = layout.micro_batches(settings.batch_size, settings.seq_len)
+    memory = {
+        "weights": masters * (2 if stage.validate_every else 1)
+        + sum(_bytes_on_a_device(array) for key, array in arrays(model).items() if key not in trained),
+        "optimiser": 2 * masters,
+        "gradients": masters * min(2, micro_batches),
+        "activations": working_memory(model, trained, layout, settings.batch_size, settings.seq_len),
+    }
+    # A length in passes depends on the text, which a plan does not read.
+    steps = (
+        count_steps(stage, stage.tokens, batch_tokens)
+        if stage.passes is None or stage.steps is not None
+        else None
+    )
+    step_flops = training_flops(model, trained, settings.seq_len) * batch_tokens
+    return {
+        "trained_parameters": sum(math.prod(arrays(model)[key].shape) for key in trained),
+        "bytes_per_device": memory | {"total": sum(memory.values())},
+        "micro_batches": micro_batches,
+        "steps": steps,
+        "tokens": steps and steps * batch_tokens,
+        "flops": steps and steps * step_flops,
+        "seconds_per_step": step_flops / flops_per_second,
+        "hours": steps and steps * step_flops / flops_per_second / 3600,
+    }
+
+
+def plan(
+    config: ConfigDict | Mapping[str, Any],
+    accelerator: str = "tpu-v5p",
+    devices: int | None = None,
+    mfu: float = 0.35,
+) -> Json:
+    """Needs neither weights, text nor the devices. It assumes that every token asked for is added."""
+    settings = resolve(config)
+    if not settings.model:
+        raise UserError("no model to plan for; give --model NAME or a folder with a config.json")
+    if (chip := ACCELERATORS.get(accelerator.lower())) is None:
+        raise UserError(f"unknown accelerator '{accelerator}'; choose one of {', '.join(ACCELERATORS)}")
+    check_range("mfu", mfu, 0.001, 1)
+    devices = abs(math.prod(astuple(settings.mesh))) if devices is None else devices
+    mesh = AbstractMesh(settings.mesh.sizes(devices), AXES)
+    layout = choose_layout(settings, read_config(model_folder(settings.model))[1], mesh, chip.platform)
+    models = stage_models(settings, mesh)
+    stages = {
+        name: _plan_stage(model, name, settings, layout, chip.flops * devices * mfu)
+        for name, model in models.items()
+    }
+    stages = {
+        name: stage for name, stage in stages.items() if stage["steps"] != 0 and stage["trained_parameters"]
+    }
+    weights = arrays(models["stage1"], nnx.Param)
+    return {
+        "accelerator": accelerator,
+        "devices": devices,
+        "mesh": dict(mesh.shape),
+        "mfu": mfu,
+        "parameters": sum(math.prod(array.shape) for name, array in weights.items() if "/lora/" not in name),
+        "device_memory": chip.memory,
+        "fits": all(stage["bytes_per_device"]["total"] <= chip.memory for stage in stages.values()),
+        "stages": stages,
+    }
