@@ -35,7 +35,6 @@ def get_config() -> ConfigDict:
         stage.adam_b2 = 0.95
     config.batch_size = 1024
     config.seq_len = 4096
-    config.mesh.expert = 4
     config.checkpoint_every = 1000
     config.eval_bytes = 2_000_000
     return config

@@ -5,7 +5,13 @@ from pathlib import PurePath
 from typing import Any, NoReturn
 
 from iptx_jax.errors import UserError
-from iptx_jax.settings import DEFAULT_EVAL_LIMIT, DEFAULT_NEW_TOKENS, SPLITS, TokenizerSettings
+from iptx_jax.settings import (
+    DEFAULT_EVAL_LIMIT,
+    DEFAULT_NEW_TOKENS,
+    LARGEST_PROFILE_SIZE,
+    SPLITS,
+    TokenizerSettings,
+)
 
 CONFIG_PREFIX = "--config."
 
@@ -73,7 +79,12 @@ def _add_growth(parser: argparse.ArgumentParser, model_required: bool = True, ex
         add("--terms", metavar="FILE", help="words to make single tokens, one a line")
         add("--prune", action="store_true", default=None, help="give new tokens the ids of unused old ones")
     else:
-        add("--new-tokens", type=int, metavar="N", help="the largest size to try (default: 65536)")
+        add(
+            "--new-tokens",
+            type=int,
+            metavar="N",
+            help=f"the largest size to try (default: {LARGEST_PROFILE_SIZE})",
+        )
     add("--split", choices=SPLITS, help="where text is cut before merging (default: auto)")
     add(
         "--guard",

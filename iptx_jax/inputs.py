@@ -13,6 +13,7 @@ from iptx_jax.models.loading import Checkpoint, weight_files
 from iptx_jax.settings import RunSettings
 from iptx_jax.storage import Json, digest, digest_files
 from iptx_jax.tokenizer.folder import TOKENIZER_FILES, Tokenizer
+from iptx_jax.tokenizer.growth import runtime_obstacle
 from iptx_jax.tokenizer.splitting import Splitter
 from iptx_jax.tokenizer.terms import read_terms
 from iptx_jax.tokenizer.vocabulary import read_vocabulary
@@ -51,7 +52,9 @@ class Inputs:
 
         self.base = model_folder(settings.model)
         _, self.spec = read_config(self.base)
-        Splitter(read_vocabulary(self.base))
+        Splitter(read_vocabulary(self.base))  # Refuses a tokenizer that cannot be extended.
+        if settings.tokenizer.split in ("marks", "phrases") and (obstacle := runtime_obstacle(self.base)):
+            raise UserError(f"the export would not tokenise as it was trained: {obstacle}; use --split keep")
         self.base_tokenizer = Tokenizer(self.base)
         self.layout = choose_layout(settings, self.spec)
         if settings.seq_len > self.spec.context:

@@ -10,6 +10,7 @@ from iptx_jax.errors import UserError
 SPLITS = ("auto", "keep", "marks", "phrases")
 TRAINS = ("new_rows", "embeddings", "lora_embeddings", "lora_body", "all")
 DEFAULT_NEW_TOKENS = 8192
+LARGEST_PROFILE_SIZE = 65536
 DEFAULT_EVAL_LIMIT = 1_000_000
 
 

@@ -5,6 +5,7 @@ import json
 import shutil
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +28,16 @@ def read_optional_json(path: Path) -> Json:
     return read_json(path) if path.exists() else {}
 
 
-def read_versioned(path: AnyPath, version: int) -> Json:
-    content = read_json(path)
+def check_version(content: Json, version: int, path: AnyPath) -> Json:
     if (found := content.get("format_version")) != version:
         raise UserError(
             f"{path} has format version {found}, and this release reads {version}; upgrade iptx_jax"
         )
     return content
+
+
+def read_versioned(path: AnyPath, version: int) -> Json:
+    return check_version(read_json(path), version, path)
 
 
 def is_remote(path: AnyPath) -> bool:
@@ -51,7 +55,11 @@ def write_bytes(path: AnyPath, content: bytes) -> None:
 
 
 def write_json(path: AnyPath, content: Any, compact: bool = False) -> None:
-    write_bytes(path, orjson.dumps(content, option=0 if compact else orjson.OPT_INDENT_2) + b"\n")
+    """`compact` is for vocabularies, which are large and not for reading."""
+    if compact:
+        write_bytes(path, orjson.dumps(content) + b"\n")
+    else:
+        write_bytes(path, json.dumps(content, ensure_ascii=False, indent=2, default=asdict).encode() + b"\n")
 
 
 def digest(*values: Any) -> str:

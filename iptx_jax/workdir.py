@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import fsspec
 from etils import epath
 
 from iptx_jax.console import say
@@ -25,7 +26,13 @@ _OUTPUTS = ("results.json", "config.json", "metrics.jsonl", "model")
 
 
 def locate(location: Location) -> AnyPath:
-    return epath.Path(location) if is_remote(location) else epath.Path(Path(location).expanduser().resolve())
+    if not is_remote(location):
+        return epath.Path(Path(location).expanduser().resolve())
+    if not str(location).startswith("gs://"):
+        raise UserError(f"{location} is neither a local folder nor a gs:// path; choose one of those")
+    # With cached listings, a host that waits for another's file would never see it.
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+    return epath.Path(location)
 
 
 def _files(folder: AnyPath) -> Iterator[AnyPath]:
@@ -80,6 +87,7 @@ class Workdir:
             return
         with atomic_folder(self._scratch / folder.name) as partial:
             build(partial)
+        folder.rmtree(missing_ok=True)
         _copy_folder(epath.Path(self._scratch / folder.name), folder)
         (folder / _UPLOADED).write_text("")
 
@@ -120,6 +128,7 @@ class Workdir:
         previous = next(name for name in names if not (name / "results.json").exists())
         say(f"The config or the inputs have changed, so the earlier model and results move to {previous}")
         previous.mkdir(parents=True, exist_ok=True)
+        write_json(previous / _MARKER, {"format_version": FORMAT_VERSION})  # In a bucket, files make folders.
         for name in reversed(_OUTPUTS):  # results.json goes last: until then, a killed move starts again.
             if (self.root / name).exists():
                 (self.root / name).rename(previous / name)

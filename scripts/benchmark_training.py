@@ -97,7 +97,9 @@ def time_ours(folder: Path, task: str, arguments: argparse.Namespace) -> dict[st
         batch = distribute(lambda rows: Batch(*(field[rows] for field in whole)), shape, layout)
         if task == "scoring":
             return {
-                "speed": tokens_per_second(lambda: np.asarray(sum_scores(model, batch, layout)), arguments)
+                "speed": tokens_per_second(
+                    lambda scored=model: np.asarray(sum_scores(scored, batch, layout)), arguments
+                )
             }
         trainer = Trainer(model, settings.stages[task], 100, layout)
         flops = training_flops(model, trainer.trained_names, arguments.seq_len)

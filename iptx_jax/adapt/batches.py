@@ -30,7 +30,8 @@ class Batch(NamedTuple):
 
     @classmethod
     def empty(cls, rows: int, length: int) -> "Batch":
-        return cls(*np.zeros((2, rows, length), np.int32), np.full((rows, length), NO_TARGET, np.int32))
+        ids, positions = np.zeros((2, rows, length), np.int32)
+        return cls(ids, positions, np.full((rows, length), NO_TARGET, np.int32))
 
 
 @dataclass(frozen=True)
@@ -77,13 +78,16 @@ def distribute(rows_of: Callable[[range], Batch], shape: tuple[int, int, int], l
             [rows_of(range(first + start, first + stop)) for first in range(0, count * rows, rows)], 1
         )
 
-    def field(number: int) -> jax.Array:
-        sharding = NamedSharding(layout.mesh, P(None, BATCH))
-        return jax.make_array_from_callback(
-            shape, sharding, lambda index: read(*index[1].indices(rows)[:2])[number]
-        )
+    def shard(field: int, index: Any) -> np.ndarray:
+        return read(*index[1].indices(rows)[:2])[field]
 
-    return Batch(*map(field, range(len(Batch._fields))))
+    sharding = NamedSharding(layout.mesh, P(None, BATCH))
+    return Batch(
+        *(
+            jax.make_array_from_callback(shape, sharding, functools.partial(shard, field))
+            for field in range(3)
+        )
+    )
 
 
 class Mixture:

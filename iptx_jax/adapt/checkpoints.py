@@ -7,7 +7,7 @@ import jax
 from orbax.checkpoint import v1 as ocp
 
 from iptx_jax.errors import UserError
-from iptx_jax.storage import AnyPath
+from iptx_jax.storage import AnyPath, check_version
 
 FORMAT_VERSION = 1
 _KEPT = 2
@@ -52,6 +52,7 @@ class Checkpoints:
 
     def restore(self, abstract_state: Any) -> Any:
         """Into the shardings of `abstract_state`, whatever mesh it was saved from."""
+        check_version(dict(self._orbax.root_metadata().custom_metadata or {}), FORMAT_VERSION, self._folder)
         wanted = _by_name(abstract_state)
         try:
             loaded = self._orbax.load(self.latest, wanted)

@@ -56,7 +56,8 @@ def _loss_and_gradients(
     def visit(d_parts: Parts, inputs: tuple[jax.Array, jax.Array]) -> tuple[Parts, Any]:
         hidden_TD, rows_T = inputs
         loss_T, odds, total_T = _softmax(parts, hidden_TD, rows_T)
-        counted_T1, first, d_hidden_TD, summed = (rows_T != NO_TARGET)[:, None], 0, 0, []
+        counted_T1, d_hidden_TD = (rows_T != NO_TARGET)[:, None], jnp.zeros_like(hidden_TD)
+        first, summed = 0, []
         for part, d_part, odds_TV in zip(parts, d_parts, odds, strict=True):
             right_TV = rows_T[:, None] == first + jnp.arange(len(part))
             d_logits_TV = (odds_TV * (counted_T1 / total_T[:, None]) - right_TV).astype(part.dtype)

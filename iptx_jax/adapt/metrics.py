@@ -3,6 +3,8 @@
 import json
 import time
 from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from tensorboardX.event_file_writer import EventsWriter
@@ -33,6 +35,8 @@ class MetricsLog:
 
     def __init__(self, folder: AnyPath, stage: str, resumed_at: int | None) -> None:
         self._path, self._stage = folder / FILE_NAME, stage
+        self._scratch = TemporaryDirectory() if is_remote(folder) else None
+        self._events_folder = Path(self._scratch.name if self._scratch else folder)
         self._events: EventsWriter | None = None
         # Steps after the checkpoint are about to be taken again, and the last line may be cut off.
         lines = self._path.read_text().split("\n")[:-1] if resumed_at is not None else []
@@ -46,7 +50,7 @@ class MetricsLog:
         if not is_first_host():
             return
         if self._events is None:
-            self._events = EventsWriter(str(self._path.parent / "events"))
+            self._events = EventsWriter(str(self._events_folder / "events"))
             self.flush()
         elif not is_remote(self._path):
             with self._path.open("a") as file:
@@ -59,3 +63,5 @@ class MetricsLog:
         if self._events is not None:
             write_bytes(self._path, "".join(map(_line, self.records)).encode())
             self._events.flush()
+            for path in self._events_folder.iterdir() if self._scratch else []:
+                write_bytes(self._path.parent / path.name, path.read_bytes())

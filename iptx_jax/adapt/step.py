@@ -123,7 +123,7 @@ class Trainer:
                 {name: constrain_by_rule(name, gradient) for name, gradient in gradients.items()},
             ), None
 
-        return jax.lax.scan(add, (0.0, jax.tree.map(jnp.zeros_like, trained)), batches)[0]
+        return jax.lax.scan(add, (jnp.zeros(()), jax.tree.map(jnp.zeros_like, trained)), batches)[0]
 
     def _step(self, state: State, frozen: Arrays, batches: Batch) -> tuple[State, dict[str, jax.Array]]:
         loss, gradients = self.gradients(state.trained, frozen, batches)

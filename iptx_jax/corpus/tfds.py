@@ -1,6 +1,7 @@
 """Reads a prepared TFDS data set, without TensorFlow."""
 
 import itertools
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,7 +19,7 @@ def _open(location: str) -> tuple[Any, str]:
     split = split or "train"
     cure = f"run `tfds build {name} --file_format=array_record`, or set TFDS_DATA_DIR to where it is"
     try:
-        builder = read_only_builder.builder_from_files(name)
+        builder = read_only_builder.builder_from_files(name, data_dir=os.environ.get("TFDS_DATA_DIR"))
     except (registered.DatasetNotFoundError, ValueError) as error:
         raise UserError(f"{location} is not a prepared data set; {cure}") from error
     if builder.info.file_format not in file_adapters.FileFormat.with_random_access():

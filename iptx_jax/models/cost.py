@@ -57,8 +57,7 @@ def training_flops(model: Decoder, trained: set[str], seq_len: int) -> float:
         if (
             name.endswith("kernel")
             or name in (head + "weight", head + "new")
-            or name.startswith("layers")
-            and "/lora/" in name
+            or (name.startswith("layers") and "/lora/" in name)
         ):
             share = spec.routing.active / spec.routing.experts if spec.routing and "/experts/" in name else 1
             has_gradient = name in trained or (name == head + "weight" and head_trains_by_lora)

@@ -48,8 +48,7 @@ class Decoder(nnx.Module):
         self.embedding = Table(spec.rows, spec.width, rngs)
         self.positions = Table(spec.context, spec.width, rngs) if spec.rope is None else None
         self.layers = nnx.List(
-            nnx.vmap(partial(Layer, spec, spec.layers[run[0]]))(rngs.fork(split=len(run)))
-            for run in spec.groups
+            nnx.vmap(partial(Layer, spec, spec.layers[run[0]]))(rngs.split(len(run))) for run in spec.groups
         )
         self.final_norm = Norm(spec, spec.width)
         self.head = None if spec.tied else Table(spec.rows, spec.width, rngs)
@@ -81,7 +80,7 @@ class Decoder(nnx.Module):
     def logits(self, ids_BL: jax.Array) -> jax.Array:
         """Full float32 logits of unpacked rows, for small inputs."""
         positions_BL = jnp.broadcast_to(jnp.arange(ids_BL.shape[1]), ids_BL.shape)
-        return self(ids_BL, positions_BL, Compute()) @ self.output_table.whole().T.astype(jnp.float32)
+        return self(ids_BL, positions_BL, Compute()) @ self.output_table.whole().T
 
 
 def _name(path: tuple[Any, ...]) -> str:

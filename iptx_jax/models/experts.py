@@ -22,13 +22,27 @@ def _permute(x: jax.Array, order: jax.Array, inverse: jax.Array) -> jax.Array:
 _permute.defvjp(lambda x, order, inverse: (x[order], inverse), lambda inverse, dy: (dy[inverse], None, None))
 
 
+def _route(routing: Routing, scores_BLE: jax.Array, bias_E: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each token's experts and their shares. The bias steers the choice, and leaves the shares alone."""
+    _, chosen_BLA = jax.lax.top_k(scores_BLE + bias_E, routing.active)
+    shares_BLA = jnp.take_along_axis(scores_BLE, chosen_BLA, -1)
+    if routing.normalised:
+        shares_BLA /= shares_BLA.sum(-1, keepdims=True) + 1e-6
+    return chosen_BLA, shares_BLA * routing.scale
+
+
 def _apply_experts(
-    compute: Compute, x_BLD: jax.Array, chosen_BLA: jax.Array, shares_BLA: jax.Array, *weights: jax.Array
+    routing: Routing,
+    compute: Compute,
+    x_BLD: jax.Array,
+    scores_BLE: jax.Array,
+    bias_E: jax.Array,
+    *weights: jax.Array,
 ) -> jax.Array:
     """On one device: applies its experts to the tokens of its whole expert axis, and hands the sums back."""
     gate, up, down = weights
-    gathered = jax.lax.all_gather((x_BLD, chosen_BLA, shares_BLA), "expert", tiled=True)
-    x_BLD, chosen_BLA, shares_BLA = gathered
+    routed = x_BLD, *_route(routing, scores_BLE, bias_E)
+    x_BLD, chosen_BLA, shares_BLA = jax.lax.all_gather(routed, "expert", tiled=True)
     local_M = chosen_BLA.ravel() - jax.lax.axis_index("expert") * len(gate)
     local_M = jnp.where((local_M >= 0) & (local_M < len(gate)), local_M, len(gate))  # Others' go last.
     order = jnp.argsort(local_M)
@@ -66,13 +80,9 @@ class Experts(nnx.Module):
 
     def __call__(self, x_BLD: jax.Array, compute: Compute) -> jax.Array:
         scores_BLE = jax.nn.sigmoid(self.router(x_BLD.astype(jnp.float32)))
-        steered_BLE = scores_BLE if self.expert_bias is None else scores_BLE + self.expert_bias[...]
-        _, chosen_BLA = jax.lax.top_k(steered_BLE, self.routing.active)
-        shares_BLA = jnp.take_along_axis(scores_BLE, chosen_BLA, -1)
-        if self.routing.normalised:
-            shares_BLA /= shares_BLA.sum(-1, keepdims=True) + 1e-6
+        bias_E = jnp.zeros(self.routing.experts) if self.expert_bias is None else self.expert_bias[...]
         weights = (self.experts[name].kernel[...].astype(x_BLD.dtype) for name in ("gate", "up", "down"))
         widening, narrowing = P("expert", None, "tensor"), P("expert", "tensor")
-        specs = (P(BATCH), P(BATCH), P(BATCH), widening, widening, narrowing)
-        apply = on_each_device(partial(_apply_experts, compute), specs, P(BATCH))
-        return apply(x_BLD, chosen_BLA, shares_BLA * self.routing.scale, *weights)
+        specs = (P(BATCH), P(BATCH), P(), widening, widening, narrowing)
+        apply = on_each_device(partial(_apply_experts, self.routing, compute), specs, P(BATCH))
+        return apply(x_BLD, scores_BLE, bias_E, *weights)

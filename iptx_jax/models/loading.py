@@ -72,7 +72,7 @@ class Checkpoint:
                 )
 
     def _check(self) -> None:
-        wanted = {}
+        wanted: dict[str, list[int]] = {}
         for name, array in arrays(self._model).items():
             placement = self._placements[name]
             *inputs, outputs = array.shape[placement.tensors.ndim :]

@@ -32,7 +32,7 @@ def partition(name: str, shape: tuple[int, ...], mesh: Any) -> P:
     first = 1 if modules[0] == "layers" else 0  # Stacked layers are scanned over, so they stay whole.
     if len(shape) - first < 2:
         return P()
-    fsdp = ("fsdp", "expert")
+    fsdp: tuple[str, ...] = ("fsdp", "expert")
     if "experts" in modules:
         axes[first], fsdp = "expert", ("fsdp",)
     if leaf == "kernel" and modules[-1] in _SPLIT_OUTPUTS + _SPLIT_INPUTS:

@@ -38,11 +38,8 @@ class Table(nnx.Module):
         return take_rows(self.parts(dtype), self.rows(ids))
 
     def whole(self) -> jax.Array:
-        """One matrix, in the order of ids."""
-        if self.new is None:
-            return self.weight[...]
-        old, new = self.weight[...].astype(jnp.float32), self.new[...].astype(jnp.float32)
-        return jnp.concatenate([old, new])[self.rows(jnp.arange(self.size))]
+        """One float32 matrix, in the order of ids."""
+        return jnp.concatenate(self.parts("float32"))[self.rows(jnp.arange(self.size))]
 
 
 def take_rows(parts: tuple[jax.Array, ...], rows: jax.Array) -> jax.Array:

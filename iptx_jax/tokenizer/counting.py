@@ -16,6 +16,7 @@ import joblib
 import numpy as np
 import pyarrow as pa
 
+from iptx_jax.console import track
 from iptx_jax.corpus.sources import Source
 from iptx_jax.tokenizer.splitting import Splitter
 from iptx_jax.tokenizer.strings import as_strings, code_points, cut_further, string_buffers
@@ -188,7 +189,7 @@ class WordCounter:
         scans = [Scan(source, self._budget) for source in self._sources]
         parts = [(scan, part) for scan in scans for part in scan.source.parts()]
         calls = [(part, seed, self._budget, whole_documents) for seed, (_, part) in enumerate(parts)]
-        for (scan, _), result in zip(parts, self._map(_scan_part, calls), strict=True):
+        for (scan, _), result in zip(track(parts, "Counting"), self._map(_scan_part, calls), strict=True):
             scan.add(*result)
         return scans
 

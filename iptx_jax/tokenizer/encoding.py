@@ -39,13 +39,13 @@ def _drop_empty(ids: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.nd
 
 
 @numba.njit(cache=True)
-def hash_pair(key: int) -> int:
+def hash_pair(key: np.int64) -> np.int64:
     """31 well-mixed bits of left << 32 | right."""
     return (key ^ key >> 23) * 0x2545F4914F6CDD1D >> 33 & (2**31 - 1)
 
 
 @numba.njit(cache=True)
-def _slot(table: np.ndarray, left: int, right: int) -> int:
+def _slot(table: np.ndarray, left: int, right: int) -> np.int64:
     """Where a pair is, or belongs, in an open hash table of rows (pair, rank << 32 | result)."""
     key = np.int64(left) << 32 | right
     slot = hash_pair(key) & (len(table) - 1)

@@ -13,13 +13,14 @@ from iptx_jax.tokenizer import learning, rules, terms
 from iptx_jax.tokenizer.counting import WordCounter
 from iptx_jax.tokenizer.encoding import WordEncoder
 from iptx_jax.tokenizer.splitting import Splitter
-from iptx_jax.tokenizer.vocabulary import Vocabulary, read_vocabulary
+from iptx_jax.tokenizer.vocabulary import read_vocabulary
 
 _WORD_SHARE = 0.75  # Of the budget, spent inside words before phrases may compete.
 _FEW_USES = 5
 
 
-def _runtime_obstacle(folder: Path) -> str | None:
+def runtime_obstacle(folder: Path) -> str | None:
+    """Why the model would be run with the base's split rule, even if its files had another."""
     if read_optional_json(folder / "config.json").get("model_type") == "qwen2":
         return "transformers applies its own rule to qwen2 models, whatever their files say"
     return None
@@ -42,7 +43,7 @@ class Growth:
         samples = [scan.sample for scan in self.scans if not scan.source.kept] + (
             [random.Random(0).sample(listed, len(listed))] if listed else []
         )
-        self.split = rules.choose_split(self.base, settings.split, samples, _runtime_obstacle(folder))
+        self.split = rules.choose_split(self.base, settings.split, samples, runtime_obstacle(folder))
         self.vocabulary = rules.with_pre_tokenizer(self.base, self.split.pre_tokenizer)
         splitter = Splitter(self.vocabulary)
         phrase_splitter = Splitter(self.vocabulary, default_cuts="phrases")

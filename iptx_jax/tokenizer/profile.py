@@ -10,7 +10,7 @@ import numpy as np
 
 from iptx_jax.corpus.sources import Locations, open_sources
 from iptx_jax.hub import Location, model_folder
-from iptx_jax.settings import TokenizerSettings
+from iptx_jax.settings import LARGEST_PROFILE_SIZE, TokenizerSettings
 from iptx_jax.storage import atomic_folder, check_outside, check_replaceable, write_json
 from iptx_jax.tokenizer import rules
 from iptx_jax.tokenizer.advice import Advice, CurvePoint, advise, trace_curve
@@ -20,7 +20,6 @@ from iptx_jax.tokenizer.splitting import Splitter
 from iptx_jax.tokenizer.strings import as_strings
 
 FORMAT_VERSION = 1
-LARGEST_SIZE = 65536
 
 _FILES = ("profile.json", "curve.png", "terms.txt")
 _FRAGMENTED_WORDS = 200
@@ -117,7 +116,8 @@ def profile(
     **settings: Any,
 ) -> Profile:
     """Learns merges as `extend` would, and reads off what each size saves. `out` gets a plot and a terms file."""
-    checked = TokenizerSettings(**{"new_tokens": LARGEST_SIZE} | settings)
+    settings.setdefault("new_tokens", LARGEST_PROFILE_SIZE)
+    checked = TokenizerSettings(**settings)
     sources, base = open_sources(data, keep, weights, columns), model_folder(model)
     if out is not None:
         out = Path(out).expanduser()

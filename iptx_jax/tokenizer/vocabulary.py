@@ -22,7 +22,7 @@ def components(component: Json | None) -> list[Json]:
         return []
     if component["type"] != "Sequence":
         return [component]
-    steps = component.get("pretokenizers", component.get("normalizers", []))
+    steps = component.get("pretokenizers") or component.get("normalizers") or []
     return [part for step in steps for part in components(step)]
 
 

@@ -3,6 +3,9 @@
 import jax
 import jax.numpy as jnp
 import tokamax
+from absl import flags
+
+flags.FLAGS.mark_as_parsed()  # Or tokamax would parse the command line, and fail on flags that are not its own.
 
 _BLOCK = 128
 
@@ -37,4 +40,6 @@ def suits_product(x_MD: jax.Array, weights_EDF: jax.Array) -> bool:
 
 
 def grouped_product(x_MD: jax.Array, weights_EDF: jax.Array, sizes_E: jax.Array) -> jax.Array:
+    # The Triton kernel gives a group without rows a gradient from its neighbour's. This sets it to zero.
+    weights_EDF = jnp.where(sizes_E[:, None, None] > 0, weights_EDF, 0)
     return tokamax.ragged_dot(x_MD, weights_EDF, sizes_E, implementation=_implementation())

@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# Installs the package and everything it is tested against into .venv, then runs the tests.
+# Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+[ -d .venv ] || python3 -m venv .venv
+# PyTorch comes through pip, which honours a local index of CPU builds; uv installs the rest far faster.
+.venv/bin/python -m pip install --quiet --no-compile uv torch==2.13.0
+.venv/bin/uv pip install --quiet --python .venv --editable '.[test,reference]'
+.venv/bin/python -m pytest -n 2 --dist worksteal "$@"

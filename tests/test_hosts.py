@@ -1,0 +1,162 @@
+"""Meshes of simulated devices, and two real processes on loopback, against one device."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import time
+
+import numpy as np
+import pytest
+
+import iptx_jax
+from iptx_jax.adapt import cache
+from iptx_jax.corpus.sources import open_sources
+from iptx_jax.tokenizer.folder import Tokenizer
+from iptx_jax.workdir import locate
+from tests import builders
+from tests.test_run import only, write_config
+
+
+@pytest.fixture(scope="module")
+def single(tiny_config, tmp_path_factory):
+    """The config file and work folder of a mixture of experts trained on one device."""
+    folder = tmp_path_factory.mktemp("single")
+    model = builders.write_model(
+        folder / "model", "lfm2-moe", num_hidden_layers=2, layer_types=["conv", "full_attention"]
+    )
+    config = tiny_config(
+        model=str(model),
+        batch_size=6,
+        stage1={"trains": "lora_body", "lora_rank": 2, "validate_every": 3},
+        stage2={"steps": 12},
+        checkpoint_every=6,
+    )
+    iptx_jax.run(folder / "run", config)
+    return write_config(folder / "config.py", config), folder / "run"
+
+
+def with_devices(count):
+    return os.environ | {"JAX_NUM_CPU_DEVICES": str(count)}
+
+
+def assert_same_training(workdir, expected):
+    np.testing.assert_allclose(builders.losses(workdir), builders.losses(expected), rtol=2e-5)
+    ours, theirs = (
+        builders.read(each / "results.json")["sources"]["hi"]["bits_per_byte"] for each in (workdir, expected)
+    )
+    assert ours == pytest.approx(theirs, rel=2e-5)
+    exported = builders.tensors(workdir / "model")
+    for name, tensor in builders.tensors(expected / "model").items():
+        np.testing.assert_allclose(exported[name], tensor, atol=5e-4, err_msg=name)
+
+
+def rewind(workdir):
+    """Leaves a run as if it had died half way through stage 2."""
+    for path in [
+        workdir / "model",
+        only(workdir, "steps/stage2-*/checkpoints/12"),
+        *workdir.glob("steps/score-stage2-*"),
+    ]:
+        shutil.rmtree(path)
+    (workdir / "results.json").unlink()
+
+
+@pytest.mark.parametrize(
+    "mesh",
+    [pytest.param({"fsdp": 8}, marks=pytest.mark.slow), {"data": 2, "expert": 2, "tensor": 2}],
+    ids=str,
+)
+def test_eight_devices_give_the_losses_of_one_and_their_checkpoint_resumes_on_one(single, tmp_path, mesh):
+    config, expected = single
+    flags = [f"--config.mesh.{axis}={size}" for axis, size in mesh.items()] + [
+        "--config.micro_batch_tokens=32"
+    ]
+    builders.iptx("run", "--workdir", tmp_path, "--config", config, *flags, env=with_devices(8))
+    assert_same_training(tmp_path, expected)
+    rewind(tmp_path)
+    assert "from step 6" in builders.iptx("run", "--workdir", tmp_path, "--config", config).stderr
+    assert_same_training(tmp_path, expected)
+
+
+def start_two_hosts(*arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        cluster = ["--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--processes", 2]
+    return [
+        subprocess.Popen(
+            builders.command("run", *arguments, *cluster, "--process-id", index),
+            env=with_devices(2),
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for index in range(2)
+    ]
+
+
+def finish(hosts, status):
+    try:
+        logs = [host.communicate(timeout=400)[1] for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+    assert [host.returncode for host in hosts] == [status, status], logs
+    return logs
+
+
+@pytest.mark.slow
+def test_two_processes_give_the_losses_of_one_and_resume_its_checkpoint(single, tmp_path):
+    config, expected = single
+    flags = ["--config", config, "--config.mesh.expert=2"]
+    finish(start_two_hosts("--workdir", tmp_path / "fresh", *flags), 0)
+    assert_same_training(tmp_path / "fresh", expected)
+    rewind(shutil.copytree(expected, tmp_path / "resumed"))
+    assert "from step 6" in finish(start_two_hosts("--workdir", tmp_path / "resumed", *flags), 0)[0]
+    assert_same_training(tmp_path / "resumed", expected)
+
+
+def test_a_signal_to_one_host_makes_both_save_and_exit(tiny_config, tmp_path):
+    config = write_config(
+        tmp_path / "config.py", tiny_config(stage1={"steps": 20_000}, checkpoint_every=50_000)
+    )
+    hosts = start_two_hosts("--workdir", tmp_path / "run", "--config", config)
+    while not any(tmp_path.glob("run/steps/stage1-*/metrics.jsonl")) and all(
+        host.poll() is None for host in hosts
+    ):
+        time.sleep(0.05)
+    hosts[1].send_signal(signal.SIGTERM)
+    logs = finish(hosts, 143)
+    step = only(tmp_path, "run/steps/stage1-*/checkpoints/[0-9]*").name
+    assert all(f"stage1 step {step};" in log for log in logs)
+
+
+@pytest.mark.parametrize("hosts", [2, 3])
+def test_hosts_share_the_token_cache_and_write_what_one_would(
+    small_tokenizer, corpus, tmp_path, monkeypatch, hosts
+):
+    class OthersNeeded(Exception):
+        pass
+
+    def insist(path):
+        if not path.exists():
+            raise OthersNeeded
+
+    def build(name):
+        sources = open_sources({"hi": corpus["hi"], "th": corpus["th"]})
+        return cache.build_caches(
+            {locate(tmp_path / name / each.name): each for each in sources}, Tokenizer(small_tokenizer)
+        )
+
+    monkeypatch.setattr(cache, "_SHARD_CHARACTERS", 3000)
+    monkeypatch.setattr(cache, "wait_for", insist)
+    alone = build("alone")
+    monkeypatch.setattr(cache.jax, "process_count", lambda: hosts)
+    for host in range(hosts - 1):
+        monkeypatch.setattr(cache.jax, "process_index", lambda host=host: host)
+        with pytest.raises(OthersNeeded):
+            build("shared")
+    monkeypatch.setattr(cache.jax, "process_index", lambda: hosts - 1)
+    for one, other in zip(alone, build("shared"), strict=True):
+        np.testing.assert_array_equal(other.read(5, len(one)), np.roll(one.read(0, len(one)), -5))

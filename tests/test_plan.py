@@ -1,0 +1,64 @@
+import importlib.util
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import iptx_jax
+from iptx_jax.cli import main
+from tests import builders
+
+ROOT = Path(__file__).parent.parent
+FULL_SIZE = str(ROOT / "configs/lfm2_8b_a1b.py")
+
+
+def test_the_full_size_plan_has_the_published_shape_and_fits_a_v5p_pod(capsys):
+    assert main(["plan", "--config", FULL_SIZE, "--devices", "256", "--mfu", "0.4", "--json"]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    first, second = plan["stages"].values()
+    new_rows = (128_000 - 65_536) * 2048
+    assert plan["fits"]
+    assert plan["parameters"] - new_rows == pytest.approx(8.3e9, rel=0.01)
+    assert (first["trained_parameters"], second["trained_parameters"]) == (new_rows, plan["parameters"])
+    assert (first["tokens"], second["tokens"]) == pytest.approx((600e9, 400e9), rel=1e-4)
+    assert second["flops"] == pytest.approx(6 * (1.5e9 + new_rows) * 400e9, rel=0.1)  # 1.5B are active.
+    assert second["hours"] == pytest.approx(second["flops"] / (256 * 459e12 * 0.4) / 3600)
+    assert second["bytes_per_device"]["optimiser"] == pytest.approx(8 * plan["parameters"] / 256, rel=0.02)
+
+
+def test_a_plan_needs_only_config_json_and_says_what_does_not_fit(tmp_path, capsys):
+    builders.write(tmp_path / "config.json", builders.CONFIGS["gpt2"])
+    flags = [
+        "--accelerator",
+        "h100",
+        "--new-tokens",
+        "10",
+        "--config.stage1.trains=lora_body",
+        "--config.stage2.passes=1",
+    ]
+    assert main(["plan", "--model", str(tmp_path), *flags]) == 0
+    assert "fits in 80 GB" in capsys.readouterr().out
+    assert main(["plan", "--config", FULL_SIZE, "--accelerator", "tpu-v5e", "--devices", "4"]) == 0
+    assert "does not fit in 16 GB" in capsys.readouterr().out
+    with pytest.raises(iptx_jax.UserError, match="4 key and value heads"):
+        iptx_jax.plan({"model": str(tmp_path), "mesh": {"tensor": 3}})
+
+
+@pytest.mark.slow
+def test_the_full_size_config_compiles_for_256_devices_and_lowers_with_its_kernels():
+    platforms = ["tpu", "cpu"]
+    if importlib.util.find_spec("tokamax") and importlib.util.find_spec("jax.experimental.pallas.triton"):
+        platforms.append("cuda")
+    script = [sys.executable, ROOT / "scripts/compile_full_size.py", FULL_SIZE, "--platforms", *platforms]
+    printed = subprocess.check_output(script, text=True)
+    calls = [int(count) for count in re.findall(r"with (\d+) kernel calls", printed)]
+    assert len(calls) == 2 * (len(platforms) - 1)
+    assert min(calls) >= 4
+    memory = re.findall(r"for 256 devices .*: ([\d.]+) GB a device, planned ([\d.]+)", printed)
+    assert len(memory) == 2
+    for compiled, planned in memory:
+        assert float(compiled) < 95
+        assert float(planned) == pytest.approx(float(compiled), rel=0.35)

@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+
+import iptx_jax
+from iptx_jax.tokenizer.folder import Tokenizer
+from iptx_jax.tokenizer.vocabulary import read_vocabulary
+from tests import builders, prose, reference_bpe
+
+
+@pytest.mark.parametrize("base", ["small_tokenizer", "llama3", "mistral"])
+def test_pruning_trades_unused_leaves_at_a_fixed_size(request, corpus, tmp_path, base):
+    base, data, keep = request.getfixturevalue(base), {"hi": corpus["hi"]}, {"en": corpus["en"]}
+    grown = iptx_jax.extend(base, tmp_path / "grown", data, keep, new_tokens=200)
+    pruned = iptx_jax.extend(base, tmp_path / "pruned", data, keep, new_tokens=200, prune=True)
+    old, new = read_vocabulary(base), read_vocabulary(tmp_path / "pruned")
+    assert len(new) == len(old) == len(new.ids)
+    assert old.ids.keys() - new.ids.keys() == set(pruned.pruned)
+    assert all(old.ids.get(token, index) == index for token, index in new.ids.items())
+    assert [token.pieces for token in pruned.tokens] == [token.pieces for token in grown.tokens]
+    assert pruned.sources == grown.sources
+
+    old_ranks, new_ranks = reference_bpe.ranks_of(old.merges), reference_bpe.ranks_of(new.merges)
+    for token in new.tokens[:: 1 + len(new) // 5000] + [token.token for token in pruned.tokens]:
+        if token not in old.ids or reference_bpe.encode(token, old_ranks) == [token]:
+            assert reference_bpe.encode(token, new_ranks) == [token]
+    before, after = Tokenizer(base), Tokenizer(tmp_path / "pruned")
+    assert after.encode(prose.documents("en")) == before.encode(prose.documents("en"))
+    text = "x" + b"".join(map(old.raw, pruned.pruned)).decode(errors="ignore")
+    assert after.decode(after.encode([text])[0]) == text
+
+
+def test_the_models_rows_follow_a_pruned_vocabulary(tiny_config, tiny_model, tmp_path):
+    results = iptx_jax.run(tmp_path, tiny_config(tokenizer={"prune": True}, stage2={"steps": 0}))
+    old, new = (
+        builders.tensors(folder)["model.embed_tokens.weight"] for folder in (tiny_model, tmp_path / "model")
+    )
+    new_ids = [token["id"] for token in builders.read(tmp_path / "model/expansion.json")["tokens"]]
+    assert old.shape == new.shape
+    assert np.flatnonzero((old != new).any(1)).tolist() == sorted(new_ids)
+    scores = results["sources"]["hi"]["bits_per_byte"]
+    assert scores["stage1"] < scores["swap"]
+
+
+def test_pruning_more_than_there_is_is_refused(corpus, tmp_path):
+    base = builders.write_tokenizer(tmp_path / "base", builders.small_tokenizer_json(300))
+    with pytest.raises(iptx_jax.UserError, match="only 43 old tokens"):
+        iptx_jax.extend(base, tmp_path / "out", {"hi": corpus["hi"]}, new_tokens=100, prune=True)
