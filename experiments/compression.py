@@ -19,9 +19,7 @@ SPLITS = ("keep", "auto", "phrases")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--new-tokens", type=int, default=8192)
@@ -34,11 +32,7 @@ def main() -> None:
         return sum(map(len, Tokenizer(folder).encode(list(source.documents()))))
 
     english = count(base, "en")
-    print(
-        "| language | base |",
-        " | ".join(SPLITS),
-        "| auto chose |\n|---|" + "--:|" * (len(SPLITS) + 1) + "---|",
-    )
+    print("| language | base |", " | ".join(SPLITS), "| auto chose |\n|---|" + "--:|" * (len(SPLITS) + 1) + "---|")
     for language, corpus in corpora.items():
         before, cells, chosen = count(base, language), [], {}
         keep = {} if language == "en" else {"en": corpora["en"]}
@@ -48,12 +42,7 @@ def main() -> None:
                 chosen[split] = iptx_jax.extend(base, out, {language: corpus}, keep, **settings).split
                 after = count(Path(out), language)
             cells.append(f"{before / after:.2f} ({after / english:.2f})")
-        print(
-            f"| {language} | ({before / english:.2f}) |",
-            " | ".join(cells),
-            f"| {chosen['auto']} |",
-            flush=True,
-        )
+        print(f"| {language} | ({before / english:.2f}) |", " | ".join(cells), f"| {chosen['auto']} |", flush=True)
 
 
 if __name__ == "__main__":

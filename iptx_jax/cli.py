@@ -45,11 +45,7 @@ def _config(arguments: Namespace) -> dict[str, Any]:
 
     if arguments.config:
         start = config.read_config_file(arguments.config)
-    elif (
-        arguments.model
-        or arguments.data
-        or any(key.startswith(("model", "data")) for key in arguments.overrides)
-    ):
+    elif arguments.model or arguments.data or any(key.startswith(("model", "data")) for key in arguments.overrides):
         start = config.default_config()
     else:
         start = config.demo_config()
@@ -71,9 +67,7 @@ def _profile(arguments: Namespace) -> None:
 
 def _extend(arguments: Namespace) -> None:
     tables.print_expansion(
-        iptx_jax.extend(
-            arguments.model, arguments.out, **_text_flags(arguments), **_tokenizer_flags(arguments)
-        )
+        iptx_jax.extend(arguments.model, arguments.out, **_text_flags(arguments), **_tokenizer_flags(arguments))
     )
     print(f"The tokenizer is in {arguments.out}")
 
@@ -90,9 +84,7 @@ def _run(arguments: Namespace) -> None:
 
 
 def _eval(arguments: Namespace) -> None:
-    scores = iptx_jax.score(
-        arguments.models, arguments.data, _columns(arguments, arguments.data), arguments.max_bytes
-    )
+    scores = iptx_jax.score(arguments.models, arguments.data, _columns(arguments, arguments.data), arguments.max_bytes)
     if arguments.json:
         print(json.dumps(scores, indent=2, default=dataclasses.asdict))
     else:

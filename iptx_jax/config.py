@@ -46,7 +46,7 @@ def read_config_file(location: str) -> ConfigDict:
     if not path.is_file():
         raise UserError(f"no config file at '{location}'; check the path")
     try:
-        return runpy.run_path(str(path))["get_config"]()
+        return ConfigDict(dict(runpy.run_path(str(path))["get_config"]().items()), type_safe=False)
     except Exception as error:  # The file is the user's own code.
         raise UserError(
             f"{path}: {type(error).__name__}: {error}; it needs a get_config() that returns a config"
@@ -56,23 +56,16 @@ def read_config_file(location: str) -> ConfigDict:
 def _unknown_key(key: str, known: typing.Iterable[str]) -> UserError:
     close = difflib.get_close_matches(key, list(known), n=1)
     return UserError(
-        f"unknown config key '{key}'; "
-        + (f"did you mean '{close[0]}'?" if close else "see docs/configuration.md")
+        f"unknown config key '{key}'; " + (f"did you mean '{close[0]}'?" if close else "see docs/training.md")
     )
 
 
 def _convert(value: Any, kind: Any, key: str) -> Any:
     """Checks a value against its field's type. A string, as flags give, is parsed as that type."""
     if typing.get_origin(kind) is types.UnionType:
-        return (
-            None
-            if value is None or str(value).lower() == "none"
-            else _convert(value, typing.get_args(kind)[0], key)
-        )
+        return None if value is None or str(value).lower() == "none" else _convert(value, typing.get_args(kind)[0], key)
     if typing.get_origin(kind) is dict and isinstance(value, Mapping):
-        return {
-            name: _convert(each, typing.get_args(kind)[1], f"{key}.{name}") for name, each in value.items()
-        }
+        return {name: _convert(each, typing.get_args(kind)[1], f"{key}.{name}") for name, each in value.items()}
     if kind is str and isinstance(value, str | Path):
         return str(value)
     if kind is bool and str(value).lower() in ("true", "false"):
@@ -104,9 +97,13 @@ def _override(defaults: Any, values: Any, prefix: str = "") -> Any:
     return dataclasses.replace(defaults, **changes)
 
 
+def _as_dicts(value: Any) -> Any:
+    return {key: _as_dicts(each) for key, each in value.items()} if isinstance(value, Mapping | ConfigDict) else value
+
+
 def resolve(config: ConfigDict | Mapping[str, Any], flags: Mapping[str, Any] | None = None) -> RunSettings:
     """Keys that the config lacks keep their defaults. `flags` has dotted keys, and beats the config."""
-    values, flags = ConfigDict(config, type_safe=False).to_dict(), flags or {}
+    values, flags = _as_dicts(config), flags or {}
     for key, value in flags.items():
         *path, name = key.split(".")
         section = values

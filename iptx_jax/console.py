@@ -25,12 +25,7 @@ def track(items: Sequence[T], label: str, status: dict[str, str] | None = None) 
 
     The caller may keep `status` up to date with figures to show beside the time left.
     """
-    columns = (
-        TextColumn(label, markup=False),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TextColumn("{task.description}"),
-    )
+    columns = (TextColumn(label, markup=False), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("", total=len(items))
         started = logged = time.monotonic()
@@ -41,9 +36,7 @@ def track(items: Sequence[T], label: str, status: dict[str, str] | None = None) 
                 started = now
                 continue
             left = timedelta(seconds=round((now - started) / (done - 1) * (len(items) - done)))
-            figures = ", ".join(
-                [f"{left} left", *(f"{key} {value}" for key, value in (status or {}).items())]
-            )
+            figures = ", ".join([f"{left} left", *(f"{key} {value}" for key, value in (status or {}).items())])
             bar.update(task, completed=done, description=figures)
             if bar.disable and now - logged > _SECONDS_BETWEEN_LOG_LINES:
                 say(f"{label}: {done}/{len(items)}, {figures}")

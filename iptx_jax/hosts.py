@@ -17,9 +17,7 @@ _LONGEST_POLL_SECONDS = 5
 _CALLS = itertools.count()  # JAX wants a number that rises through the whole process, across stages.
 
 
-def join_hosts(
-    coordinator: str | None = None, processes: int | None = None, process_id: int | None = None
-) -> None:
+def join_hosts(coordinator: str | None = None, processes: int | None = None, process_id: int | None = None) -> None:
     """Call before any other use of JAX. With no arguments, JAX asks Cloud TPU or Slurm who the hosts are."""
     if coordinator is None:
         jax.distributed.initialize()

@@ -20,10 +20,7 @@ def model_folder(model: Location, weights: bool = False) -> Path:
     local = Path(model).expanduser()
     if local.is_dir():
         return local
-    from huggingface_hub import (
-        snapshot_download,
-        utils,
-    )  # Slow to import, and a local folder does not need it.
+    from huggingface_hub import snapshot_download, utils  # Slow to import, and a local folder does not need it.
     from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 
     try:

@@ -2,21 +2,25 @@
 
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 from iptx_jax.corpus.held_out import hold_out, lowest_hashes
 from iptx_jax.corpus.sources import Source, document_hash, open_sources
 from iptx_jax.errors import UserError
 from iptx_jax.hub import model_folder
+from iptx_jax.models.decoder import Decoder
 from iptx_jax.models.families import read_config
 from iptx_jax.models.layout import choose_layout
-from iptx_jax.models.loading import Checkpoint, weight_files
+from iptx_jax.models.loading import Checkpoint, random_model, weight_files
 from iptx_jax.settings import RunSettings
-from iptx_jax.storage import Json, digest, digest_files
+from iptx_jax.storage import digest, digest_files, read_versioned, write_json
 from iptx_jax.tokenizer.folder import TOKENIZER_FILES, Tokenizer
 from iptx_jax.tokenizer.growth import runtime_obstacle
 from iptx_jax.tokenizer.splitting import Splitter
 from iptx_jax.tokenizer.terms import read_terms
 from iptx_jax.tokenizer.vocabulary import read_vocabulary
+
+FORMAT_VERSION = 1
 
 Texts = dict[str, list[str]]  # Documents by source name.
 
@@ -29,9 +33,7 @@ class Division:
 
 
 def _hashes(*texts: Texts) -> frozenset[int]:
-    return frozenset(
-        document_hash(text) for each in texts for documents in each.values() for text in documents
-    )
+    return frozenset(document_hash(text) for each in texts for documents in each.values() for text in documents)
 
 
 class Inputs:
@@ -43,9 +45,7 @@ class Inputs:
         self.settings = settings
         self.sources = open_sources(settings.data, settings.keep, settings.weights, settings.columns)
         if unknown := settings.held_out.keys() - {source.name for source in self.sources}:
-            raise UserError(
-                f"--held-out names '{min(unknown)}', but no --data or --keep source has that name"
-            )
+            raise UserError(f"--held-out names '{min(unknown)}', but no --data or --keep source has that name")
         columns = {name: column for name, column in settings.columns.items() if name in settings.held_out}
         self._given = {source.name: source for source in open_sources(settings.held_out, columns=columns)}
         self._terms = read_terms(settings.tokenizer.terms) if settings.tokenizer.terms else []
@@ -63,9 +63,11 @@ class Inputs:
             )
         if settings.seq_len % self.layout.mesh.shape["tensor"]:
             raise UserError(f"seq_len is {settings.seq_len}; it must be a multiple of mesh.tensor")
-        self.checkpoint = (
-            None if settings.random_start else Checkpoint(model_folder(settings.model, weights=True))
-        )
+        self.checkpoint = None if settings.random_start else Checkpoint(model_folder(settings.model, weights=True))
+
+    def load_model(self) -> Decoder:
+        mesh = self.layout.mesh
+        return self.checkpoint.load(mesh) if self.checkpoint else random_model(self.spec, mesh, self.settings.seed)
 
     @property
     def export_dtype(self) -> str:
@@ -91,56 +93,43 @@ class Inputs:
     @cached_property
     def tokenizer_key(self) -> str:
         options = asdict(self.settings.tokenizer) | {"terms": self._terms}
-        return digest(
-            self.text_key, self._base_files_key, options, [source.weight for source in self.sources]
-        )
+        return digest(self.text_key, self._base_files_key, options, [source.weight for source in self.sources])
 
     @cached_property
     def model_key(self) -> str:
-        weights = (
-            digest_files(weight_files(self.checkpoint.folder)) if self.checkpoint else self.settings.seed
-        )
+        weights = digest_files(weight_files(self.checkpoint.folder)) if self.checkpoint else self.settings.seed
         return digest(self._base_files_key, weights, self.settings.compute_dtype, self.text_key)
 
     def stage_key(self, name: str) -> str:
         """Leaves out the hardware and `checkpoint_every`, so that a run resumes under others."""
         settings, stages = self.settings, list(self.settings.stages)
         so_far = [asdict(settings.stages[each]) for each in stages[: stages.index(name) + 1]]
-        return digest(
-            self.model_key, self.tokenizer_key, so_far, settings.batch_size, settings.seq_len, settings.seed
-        )
+        return digest(self.model_key, self.tokenizer_key, so_far, settings.batch_size, settings.seq_len, settings.seed)
 
     @property
     def key(self) -> str:
         return digest(self.stage_key("stage2"), self.export_dtype)
 
+    @cached_property
     def _given_hashes(self) -> frozenset[int]:
-        return frozenset(
-            document_hash(text) for source in self._given.values() for text in source.documents()
-        )
+        return frozenset(document_hash(text) for source in self._given.values() for text in source.documents())
 
-    def choose_held_out(self) -> Json:
+    def write_held_out(self, folder: Path) -> None:
         size = self.settings.eval_bytes
-        evaluation = {
-            source.name: lowest_hashes([self._given[source.name]], size)[0]
-            if source.name in self._given
-            else hold_out(source, size)
-            for source in self.sources
-        }
-        taken = _hashes(evaluation) | self._given_hashes()
+        evaluation = {name: lowest_hashes([source], size)[0] for name, source in self._given.items()}
+        evaluation |= {source.name: hold_out(source, size) for source in self.sources if source.name not in evaluation}
+        taken = _hashes(evaluation) | self._given_hashes
         validation = {
-            each.name: hold_out(replace(each, excluded=taken), size)
-            for each in self.sources
-            if self._validates
+            each.name: hold_out(replace(each, excluded=taken), size) for each in self.sources if self._validates
         }
-        return {"evaluation": evaluation, "validation": validation}
+        content = {"format_version": FORMAT_VERSION, "evaluation": evaluation, "validation": validation}
+        write_json(folder / "texts.json", content)
 
-    def divide(self, held_out: Json) -> Division:
-        excluded = _hashes(held_out["evaluation"], held_out["validation"]) | self._given_hashes()
+    def divide(self, folder: Path) -> Division:
+        held_out = read_versioned(folder / "texts.json", FORMAT_VERSION)
+        excluded = _hashes(held_out["evaluation"], held_out["validation"]) | self._given_hashes
         training = [replace(source, excluded=excluded) for source in self.sources]
         for source in training:
             if next(source.documents(), None) is None:
-                raise UserError(
-                    f"every document of {source.location} is held out; give '{source.name}' other text"
-                )
+                raise UserError(f"every document of {source.location} is held out; give '{source.name}' other text")
         return Division(held_out["evaluation"], held_out["validation"], training)

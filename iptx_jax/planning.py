@@ -32,13 +32,9 @@ def stage_models(settings: RunSettings, mesh: Any) -> dict[str, Decoder]:
     """The model that each stage starts from, as shapes, types and shardings only."""
     folder = model_folder(str(settings.model))
     (_, spec), config = read_config(folder), read_json(folder / "config.json")
-    stored = (
-        "float32" if settings.random_start else config.get("dtype") or config.get("torch_dtype") or "float32"
-    )
+    stored = "float32" if settings.random_start else config.get("dtype") or config.get("torch_dtype") or "float32"
     base = abstract_model(spec)
-    base = with_arrays(
-        base, {name: each.update(dtype=stored) for name, each in arrays(base, nnx.Param).items()}
-    )
+    base = with_arrays(base, {name: each.update(dtype=stored) for name, each in arrays(base, nnx.Param).items()})
     first = spec.rows - settings.tokenizer.token_budget if settings.tokenizer.prune else spec.rows
     pieces = {first + index: [0] for index in range(settings.tokenizer.token_budget)}
     model, models = jax.eval_shape(lambda model: add_rows(model, spec.rows, pieces), base), {}
@@ -58,14 +54,10 @@ def _bytes_on_a_device(array: jax.ShapeDtypeStruct, dtype: Any = None) -> int:
     return math.prod(array.sharding.shard_shape(array.shape)) * jnp.dtype(dtype or array.dtype).itemsize
 
 
-def _plan_stage(
-    model: Decoder, name: str, settings: RunSettings, layout: Layout, flops_per_second: float
-) -> Json:
+def _plan_stage(model: Decoder, name: str, settings: RunSettings, layout: Layout, flops_per_second: float) -> Json:
     stage, batch_tokens = settings.stages[name], settings.batch_size * settings.seq_len
     trained = {key for key, on in training_mask(model, stage.trains).items() if on}
-    masters = sum(
-        _bytes_on_a_device(array, "float32") for key, array in arrays(model).items() if key in trained
-    )
+    masters = sum(_bytes_on_a_device(array, "float32") for key, array in arrays(model).items() if key in trained)
     micro_batches, _ = layout.micro_batches(settings.batch_size, settings.seq_len)
     memory = {
         "weights": masters * (2 if stage.validate_every else 1)
@@ -75,11 +67,7 @@ def _plan_stage(
         "activations": working_memory(model, trained, layout, settings.batch_size, settings.seq_len),
     }
     # A length in passes depends on the text, which a plan does not read.
-    steps = (
-        count_steps(stage, stage.tokens, batch_tokens)
-        if stage.passes is None or stage.steps is not None
-        else None
-    )
+    steps = count_steps(stage, stage.tokens, batch_tokens) if stage.passes is None or stage.steps is not None else None
     step_flops = training_flops(model, trained, settings.seq_len) * batch_tokens
     return {
         "trained_parameters": sum(math.prod(arrays(model)[key].shape) for key in trained),
@@ -94,10 +82,7 @@ def _plan_stage(
 
 
 def plan(
-    config: ConfigDict | Mapping[str, Any],
-    accelerator: str = "tpu-v5p",
-    devices: int | None = None,
-    mfu: float = 0.35,
+    config: ConfigDict | Mapping[str, Any], accelerator: str = "tpu-v5p", devices: int | None = None, mfu: float = 0.35
 ) -> Json:
     """Needs neither weights, text nor the devices. It assumes that every token asked for is added."""
     settings = resolve(config)
@@ -111,12 +96,9 @@ def plan(
     layout = choose_layout(settings, read_config(model_folder(settings.model))[1], mesh, chip.platform)
     models = stage_models(settings, mesh)
     stages = {
-        name: _plan_stage(model, name, settings, layout, chip.flops * devices * mfu)
-        for name, model in models.items()
+        name: _plan_stage(model, name, settings, layout, chip.flops * devices * mfu) for name, model in models.items()
     }
-    stages = {
-        name: stage for name, stage in stages.items() if stage["steps"] != 0 and stage["trained_parameters"]
-    }
+    stages = {name: stage for name, stage in stages.items() if stage["steps"] != 0 and stage["trained_parameters"]}
     weights = arrays(models["stage1"], nnx.Param)
     return {
         "accelerator": accelerator,

@@ -1,4 +1,4 @@
-"""Every setting, with its default and its valid range. docs/configuration.md explains them."""
+"""Every setting, with its default and its valid range. docs/training.md and its neighbours explain them."""
 
 import math
 from collections.abc import Collection
@@ -98,9 +98,7 @@ class MeshShape:
         rest = devices // max(1, math.prod(size for size in given if size != -1))
         sizes = tuple(rest if size == -1 else size for size in given)
         if math.prod(sizes) != devices or min(sizes) < 1:
-            raise UserError(
-                f"mesh {vars(self)} does not fit {devices} devices; make the sizes multiply to that"
-            )
+            raise UserError(f"mesh {vars(self)} does not fit {devices} devices; make the sizes multiply to that")
         return sizes
 
 

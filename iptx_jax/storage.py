@@ -30,9 +30,7 @@ def read_optional_json(path: Path) -> Json:
 
 def check_version(content: Json, version: int, path: AnyPath) -> Json:
     if (found := content.get("format_version")) != version:
-        raise UserError(
-            f"{path} has format version {found}, and this release reads {version}; upgrade iptx_jax"
-        )
+        raise UserError(f"{path} has format version {found}, and this release reads {version}; upgrade iptx_jax")
     return content
 
 
@@ -92,9 +90,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 def check_outside(output: Path, base: Path) -> None:
     if output.resolve().is_relative_to(base.resolve()) or base.resolve().is_relative_to(output.resolve()):
-        raise UserError(
-            f"{output} overlaps the base model's folder, which is never written to; choose another"
-        )
+        raise UserError(f"{output} overlaps the base model's folder, which is never written to; choose another")
 
 
 def check_replaceable(folder: Path, marker: str, own_files: Collection[str]) -> None:

@@ -72,11 +72,7 @@ def print_profile(profile: "Profile") -> None:
     _print_table(
         ["source", "tokens/char", "tokens/word", "ceiling: keep", "marks", "phrases"],
         (
-            [
-                _label(name, source.kept),
-                f"{source.tokens / source.characters:.3f}",
-                f"{source.tokens_per_word:.2f}",
-            ]
+            [_label(name, source.kept), f"{source.tokens / source.characters:.3f}", f"{source.tokens_per_word:.2f}"]
             + [_cell(ceiling, ".2f") for ceiling in source.ceilings.values()]
             for name, source in profile.sources.items()
         ),
@@ -103,9 +99,7 @@ def print_profile(profile: "Profile") -> None:
 
 
 def print_results(results: Json) -> None:
-    print(
-        f"{results['new_tokens']:,} new tokens. Split rule: {results['split']} ({results['split_reason']})."
-    )
+    print(f"{results['new_tokens']:,} new tokens. Split rule: {results['split']} ({results['split_reason']}).")
     print("On held-out text, with bits per byte at each point (lower is better):")
     _print_table(
         ["source", "times fewer tokens", "base", "swap", "stage 1", "stage 2"],
@@ -115,20 +109,15 @@ def print_results(results: Json) -> None:
             for name, source in results["sources"].items()
         ),
     )
-    moved = (
-        f"{name} {source['probability_moved_to_new_ids']:.1%}" for name, source in results["sources"].items()
-    )
+    moved = (f"{name} {source['probability_moved_to_new_ids']:.1%}" for name, source in results["sources"].items())
     print(f"Probability that the swap moved to new ids: {', '.join(moved)}.")
     for name, stage in results["stages"].items():
         mixture = ", ".join(
-            f"{each} {share:.0%} ({stage['passes'][each]:.2g} passes)"
-            for each, share in stage["shares"].items()
+            f"{each} {share:.0%} ({stage['passes'][each]:.2g} passes)" for each, share in stage["shares"].items()
         )
         print(f"{name}: {stage['steps']:,} steps in {stage['seconds'] / 60:.1f} min on {mixture}.")
         if stage["kept_step"] != stage["steps"]:
-            print(
-                f"{name} kept step {stage['kept_step']:,}: {stage['stopped_because'] or 'it validated best'}."
-            )
+            print(f"{name} kept step {stage['kept_step']:,}: {stage['stopped_because'] or 'it validated best'}.")
     for note in results["notes"]:
         print(note)
 
@@ -146,9 +135,7 @@ def print_scores(scores: dict[str, dict[str, Any]]) -> None:
 
 def print_plan(plan: Json) -> None:
     mesh = ", ".join(f"{axis} {size}" for axis, size in plan["mesh"].items())
-    print(
-        f"{plan['parameters'] / 1e9:.3g}B parameters on {plan['devices']} of {plan['accelerator']} ({mesh})."
-    )
+    print(f"{plan['parameters'] / 1e9:.3g}B parameters on {plan['devices']} of {plan['accelerator']} ({mesh}).")
     stages = plan["stages"].values()
     styles = {
         "trained_parameters": ",",
@@ -159,14 +146,9 @@ def print_plan(plan: Json) -> None:
         "seconds_per_step": ".3g",
         "hours": ",.1f",
     }
-    rows = [
-        [key.replace("_", " "), *(_cell(stage[key], style) for stage in stages)]
-        for key, style in styles.items()
-    ]
+    rows = [[key.replace("_", " "), *(_cell(stage[key], style) for stage in stages)] for key, style in styles.items()]
     for part in ("weights", "optimiser", "gradients", "activations", "total"):
-        rows.append(
-            [f"GB a device: {part}", *(f"{stage['bytes_per_device'][part] / 1e9:.2f}" for stage in stages)]
-        )
+        rows.append([f"GB a device: {part}", *(f"{stage['bytes_per_device'][part] / 1e9:.2f}" for stage in stages)])
     _print_table(["", *plan["stages"]], rows)
     cure = "does not fit in {} GB a device; add devices, or lower micro_batch_tokens or seq_len"
     verdict = ("fits in {} GB a device" if plan["fits"] else cure).format(round(plan["device_memory"] / 1e9))

@@ -113,9 +113,7 @@ class Workdir:
         """The results, if this very run has finished. A different run's outputs move to previous/."""
         results = self.root / "results.json"
         earlier = read_versioned(results, FORMAT_VERSION) if is_first_host() and results.exists() else None
-        if first_host_finds(
-            earlier is not None and earlier["key"] == key and _sign_of(self.root / "model").exists()
-        ):
+        if first_host_finds(earlier is not None and earlier["key"] == key and _sign_of(self.root / "model").exists()):
             return read_versioned(results, FORMAT_VERSION)
         if earlier and earlier["key"] != key:
             self._set_aside(earlier["key"])
@@ -146,9 +144,7 @@ def check_workdir(root: AnyPath) -> None:
     if (root / _MARKER).exists():
         read_versioned(root / _MARKER, FORMAT_VERSION)
     elif taken := [name for name in (*_OUTPUTS, "steps", "previous") if (root / name).exists()]:
-        raise UserError(
-            f"{root} is not a work folder, and its {taken[0]} would be replaced; choose a new folder"
-        )
+        raise UserError(f"{root} is not a work folder, and its {taken[0]} would be replaced; choose a new folder")
 
 
 @contextmanager
@@ -160,8 +156,6 @@ def open_workdir(root: AnyPath) -> Iterator[Workdir]:
                 try:
                     stack.enter_context(filelock.FileLock(root / _LOCK, blocking=False))
                 except filelock.Timeout as error:
-                    raise UserError(
-                        f"another run is using {root}; wait for it, or choose another --workdir"
-                    ) from error
+                    raise UserError(f"another run is using {root}; wait for it, or choose another --workdir") from error
             write_json(root / _MARKER, {"format_version": FORMAT_VERSION})
         yield Workdir(root, Path(stack.enter_context(tempfile.TemporaryDirectory())))

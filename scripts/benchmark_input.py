@@ -23,9 +23,7 @@ TOKENS = 2**22
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("paths", nargs="+")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     arguments = parser.parse_args()
@@ -33,10 +31,7 @@ def main() -> None:
         model_folder(arguments.model),
         open_sources({str(i): path for i, path in enumerate(arguments.paths)}),
     )
-    tokenizer, layout = (
-        Tokenizer(folder),
-        choose_layout(Hardware(micro_batch_tokens=16384), read_config(folder)[1]),
-    )
+    tokenizer, layout = (Tokenizer(folder), choose_layout(Hardware(micro_batch_tokens=16384), read_config(folder)[1]))
     with tempfile.TemporaryDirectory() as scratch:
         started = time.perf_counter()
         caches = build_caches({locate(scratch) / source.name: source for source in sources}, tokenizer)
@@ -46,9 +41,7 @@ def main() -> None:
             mixture, started = Mixture(corpus, 0, batch_size, seq_len, seed=0), time.perf_counter()
             for step in range(TOKENS // batch_size // seq_len):
                 jax.block_until_ready(mixture.batch(step, layout))
-            print(
-                f"batches of {batch_size} by {seq_len}: {TOKENS / (time.perf_counter() - started):,.0f} tokens/s"
-            )
+            print(f"batches of {batch_size} by {seq_len}: {TOKENS / (time.perf_counter() - started):,.0f} tokens/s")
 
 
 if __name__ == "__main__":

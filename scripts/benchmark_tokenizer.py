@@ -45,14 +45,10 @@ tokenizer.train_from_iterator((json.loads(line)["text"] for file in files for li
 def run(command: list[object], watch_memory: bool = False) -> tuple[float, float]:
     """Seconds, and the peak gigabytes of the process and its workers together."""
     started, peak = time.perf_counter(), 0
-    with psutil.Popen(
-        list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    ) as process:
+    with psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         while watch_memory and process.poll() is None:
             with suppress(psutil.Error):
-                peak = max(
-                    peak, sum(each.memory_info().rss for each in [process, *process.children(recursive=True)])
-                )
+                peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children(recursive=True)]))
             time.sleep(0.1)
         if process.wait():
             raise SystemExit(f"failed: {command}")
@@ -85,11 +81,7 @@ def compression(data: Path, out: Path) -> None:
     texts["python"] = documents(Path(sysconfig.get_path("stdlib")) / "*.py")
     base = load(model_folder(MODEL))
     before = {name: encode(base, lines) for name, lines in texts.items()}
-    print(
-        "| split |",
-        " | ".join(TARGETS),
-        "| English lines changed | English tokens | Python tokens | unreachable |",
-    )
+    print("| split |", " | ".join(TARGETS), "| English lines changed | English tokens | Python tokens | unreachable |")
     for split in ("keep", "auto", "phrases"):
         run(extend(out, *job(data / "corpus", split)))
         tokenizer = load(out)
@@ -98,14 +90,8 @@ def compression(data: Path, out: Path) -> None:
         cells = [f"{old[name] / new[name]:.3f} ({new[name] / new['en']:.3f})" for name in TARGETS]
         changed = sum(a != b for a, b in zip(before["en"], after["en"], strict=True))
         tokens = json.loads((out / "expansion.json").read_bytes())["tokens"]
-        dead = sum(
-            [each.id for each in tokenizer.model.tokenize(token["token"])] != [token["id"]]
-            for token in tokens
-        )
-        cells += [
-            f"{changed} of {len(before['en']):,}",
-            *(f"{new[name] - old[name]:+}" for name in ("en", "python")),
-        ]
+        dead = sum([each.id for each in tokenizer.model.tokenize(token["token"])] != [token["id"]] for token in tokens)
+        cells += [f"{changed} of {len(before['en']):,}", *(f"{new[name] - old[name]:+}" for name in ("en", "python"))]
         print(f"| {split} |", " | ".join(cells), f"| {dead} of {len(tokens):,} |")
 
 
@@ -148,14 +134,8 @@ def _write_tenfold(corpus: Path, larger: Path) -> None:
 def growth(data: Path, out: Path) -> None:
     with tempfile.TemporaryDirectory() as larger:
         _write_tenfold(data / "corpus", Path(larger))
-        for label, corpus, budget in (
-            ("1x", data / "corpus", 4),
-            ("10x", Path(larger), 4),
-            ("10x", Path(larger), 1),
-        ):
-            seconds, gigabytes = run(
-                extend(out, *job(corpus, "auto"), "--memory-gb", budget), watch_memory=True
-            )
+        for label, corpus, budget in (("1x", data / "corpus", 4), ("10x", Path(larger), 4), ("10x", Path(larger), 1)):
+            seconds, gigabytes = run(extend(out, *job(corpus, "auto"), "--memory-gb", budget), watch_memory=True)
             print(f"{label} text, budget {budget} GB: {seconds:.1f} s, peak {gigabytes:.2f} GB")
 
 
@@ -174,18 +154,14 @@ def terms(data: Path, out: Path) -> None:
     report("base", model_folder(MODEL))
     with tempfile.NamedTemporaryFile("w", encoding="utf-8") as listed:
         for count in (2000, 20000):
-            Path(listed.name).write_text(
-                "\n".join(word for word, _ in words.most_common(count)), encoding="utf-8"
-            )
+            Path(listed.name).write_text("\n".join(word for word, _ in words.most_common(count)), encoding="utf-8")
             seconds, _ = run(extend(out, "--terms", listed.name))
             report(f"{count:,} terms, added in {seconds:.1f} s", out)
 
 
 def main() -> None:
     parts = {part.__name__: part for part in (compression, speed, growth, terms)}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("parts", nargs="*", default=list(parts))
     arguments = parser.parse_args()

@@ -127,9 +127,7 @@ def time_transformers(folder: Path, task: str, arguments: argparse.Namespace) ->
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     model.resize_token_embeddings(rows + NEW_ROWS, mean_resizing=False)
     if task == "stage1":
-        model = peft.get_peft_model(
-            model, peft.TrainableTokensConfig(token_indices=list(range(rows, rows + NEW_ROWS)))
-        )
+        model = peft.get_peft_model(model, peft.TrainableTokensConfig(token_indices=list(range(rows, rows + NEW_ROWS))))
     model.to(device).train(task != "scoring")
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimiser = torch.optim.AdamW(trained, lr=1e-4, fused=True)
@@ -160,12 +158,8 @@ def measure(side: str, task: str, arguments: argparse.Namespace) -> dict[str, fl
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument(
-        "--model", default="HuggingFaceTB/SmolLM2-135M", help=f"or one of {list(RANDOM_MODELS)}"
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help=f"or one of {list(RANDOM_MODELS)}")
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--seq-len", type=int, default=256)
     parser.add_argument("--steps", type=int, default=3)
@@ -175,9 +169,7 @@ def main() -> None:
     if arguments.measure:
         print(json.dumps(measure(*arguments.measure, arguments)))
         return
-    print(
-        "| task | ours, tokens/s | transformers | ratio | our MFU | ours, peak host GB | transformers | ratio |"
-    )
+    print("| task | ours, tokens/s | transformers | ratio | our MFU | ours, peak host GB | transformers | ratio |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
     for task in arguments.tasks:
         ours, theirs = (

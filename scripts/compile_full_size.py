@@ -69,14 +69,10 @@ def compile_for_cpu(settings: RunSettings, stage: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("config")
     parser.add_argument("--devices", type=int, default=256)
-    parser.add_argument(
-        "--platforms", nargs="+", default=["tpu", "cuda", "cpu"], choices=["tpu", "cuda", "cpu"]
-    )
+    parser.add_argument("--platforms", nargs="+", default=["tpu", "cuda", "cpu"], choices=["tpu", "cuda", "cpu"])
     arguments = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", arguments.devices)

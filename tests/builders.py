@@ -26,14 +26,7 @@ _SHARED = {
     "pad_token_id": None,
 }
 _LFM2 = _SHARED | {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention", "conv", "conv"]}
-_GPT2 = {
-    "model_type": "gpt2",
-    "vocab_size": 1000,
-    "n_embd": 32,
-    "n_head": 4,
-    "n_layer": 2,
-    "n_positions": 128,
-}
+_GPT2 = {"model_type": "gpt2", "vocab_size": 1000, "n_embd": 32, "n_head": 4, "n_layer": 2, "n_positions": 128}
 _GPT2 |= {"bos_token_id": 999, "eos_token_id": 999}
 _LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 CONFIGS = {
@@ -48,8 +41,7 @@ CONFIGS = {
         "rope_scaling": _LLAMA3_ROPE | {"original_max_position_embeddings": 64},
     },
     "mistral": _SHARED | {"model_type": "mistral", "sliding_window": 5},
-    "qwen2": _SHARED
-    | {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
+    "qwen2": _SHARED | {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
     "qwen3": _SHARED | {"model_type": "qwen3", "head_dim": 16},
     "lfm2": _LFM2 | {"model_type": "lfm2", "block_multiple_of": 24, "conv_bias": True},
     "lfm2-moe": _LFM2
@@ -123,9 +115,7 @@ def write_reference_model(folder, family, shard="1GB", **changes):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(**json.loads(json.dumps(CONFIGS[family] | changes)))
-    )
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**json.loads(json.dumps(CONFIGS[family] | changes))))
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
             tensor.copy_(torch.randn_like(tensor) * 0.2 + ("norm" in name or "ln_" in name))
@@ -147,9 +137,7 @@ def command(*arguments):
 
 def iptx(*arguments, **options):
     """Runs the program in a process of its own, and insists that it succeeds."""
-    done = subprocess.run(
-        command(*arguments), capture_output=True, text=True, timeout=900, check=False, **options
-    )
+    done = subprocess.run(command(*arguments), capture_output=True, text=True, timeout=900, check=False, **options)
     assert done.returncode == 0, done.stderr[-3000:]
     return done
 

@@ -32,11 +32,7 @@ def learn(tokens, merges, target, kept, guard, budget, min_count, longest):
         if not candidates:
             break
         pair = min(candidates, key=lambda pair: (-counts[pair], tokens.index(pair[0]), tokens.index(pair[1])))
-        if (
-            kept_counts[pair] > guard * counts[pair]
-            or len("".join(pair)) > longest
-            or "".join(pair) in tokens
-        ):
+        if kept_counts[pair] > guard * counts[pair] or len("".join(pair)) > longest or "".join(pair) in tokens:
             refused.add(pair)
         else:
             learned.append(pair)

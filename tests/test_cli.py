@@ -37,6 +37,7 @@ def test_run_with_flags_alone_ends_with_a_table(tiny_model, corpus, tmp_path, ca
         ("--data hi=one.txt", "given twice"),
         ("--keep hi=one.txt", "both --data and --keep"),
         ("--held-out x=one.txt", "--held-out names 'x'"),
+        ("--data a.b=one.txt", "source name 'a.b'"),
         ("--weight hi=0", "weight of 'hi'"),
         ("--weight hi=much", "weights.hi"),
         ("--terms missing.txt", "missing.txt"),
@@ -56,9 +57,7 @@ def test_run_with_flags_alone_ends_with_a_table(tiny_model, corpus, tmp_path, ca
         ("--processes 2", "--coordinator"),
     ],
 )
-def test_a_mistake_is_one_line_before_any_long_work(
-    tiny_model, corpus, tmp_path, monkeypatch, capsys, flags, message
-):
+def test_a_mistake_is_one_line_before_any_long_work(tiny_model, corpus, tmp_path, monkeypatch, capsys, flags, message):
     monkeypatch.chdir(tmp_path)
     Path("empty.txt").write_text("\n \n")
     Path("one.txt").write_text("a single line\n")

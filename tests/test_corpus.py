@@ -63,12 +63,7 @@ def test_parquet_and_a_named_column(tmp_path):
 
 def test_folders_and_globs_are_read_in_order_and_code_is_one_document_a_file(tmp_path, capsys):
     (tmp_path / "deep/.git").mkdir(parents=True)
-    for name, text in {
-        "b.txt": "b1\nb2",
-        "deep/c.py": "if c:\n    c\n",
-        "deep/.git/x.txt": "x",
-        "z.png": "z",
-    }.items():
+    for name, text in {"b.txt": "b1\nb2", "deep/c.py": "if c:\n    c\n", "deep/.git/x.txt": "x", "z.png": "z"}.items():
         (tmp_path / name).write_text(text)
     prose.write_jsonl(tmp_path / "a.jsonl", ["a"])
     assert documents(tmp_path) == ["a", "b1", "b2", "if c:\n    c\n"]
@@ -97,9 +92,7 @@ def test_folders_and_globs_are_read_in_order_and_code_is_one_document_a_file(tmp
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_file_that_cannot_be_read_rightly_is_named_with_its_line(
-    tmp_path, monkeypatch, name, content, message
-):
+def test_a_file_that_cannot_be_read_rightly_is_named_with_its_line(tmp_path, monkeypatch, name, content, message):
     monkeypatch.setattr(formats, "MAX_LINE_CHARS", 100)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(iptx_jax.UserError, match=f"{name}.*{message}"):
@@ -120,12 +113,8 @@ def tfds_dataset(tmp_path, monkeypatch):
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
     folder = tmp_path / "made_up_hindi/1.0.0"
     folder.mkdir(parents=True)
-    identity = tfds.core.DatasetIdentity(
-        "made_up_hindi", tfds.core.Version("1.0.0"), str(folder), module_name=""
-    )
-    info = tfds.core.DatasetInfo(
-        builder=identity, features=tfds.features.FeaturesDict({"text": tfds.features.Text()})
-    )
+    identity = tfds.core.DatasetIdentity("made_up_hindi", tfds.core.Version("1.0.0"), str(folder), module_name="")
+    info = tfds.core.DatasetInfo(builder=identity, features=tfds.features.FeaturesDict({"text": tfds.features.Text()}))
     writer = tfds.core.SequentialWriter(info, max_examples_per_shard=70, file_format="array_record")
     writer.initialize_splits(["train"])
     writer.add_examples({"train": [{"text": text} for text in prose.documents("hi")]})
@@ -133,9 +122,7 @@ def tfds_dataset(tmp_path, monkeypatch):
     return "tfds:made_up_hindi"
 
 
-def test_tfds_trains_as_the_same_text_in_a_file_does(
-    tfds_dataset, tiny_config, finished_run, tmp_path, monkeypatch
-):
+def test_tfds_trains_as_the_same_text_in_a_file_does(tfds_dataset, tiny_config, finished_run, tmp_path, monkeypatch):
     assert documents(tfds_dataset) == prose.documents("hi")
     iptx_jax.run(tmp_path / "run", tiny_config(data={"hi": tfds_dataset}))
     assert builders.losses(tmp_path / "run") == builders.losses(finished_run)
@@ -143,9 +130,6 @@ def test_tfds_trains_as_the_same_text_in_a_file_does(
     parts = open_sources({"hi": tfds_dataset})[0].parts()
     assert len(parts) > 2
     assert [text for part in parts for text in part.documents()] == prose.documents("hi")
-    for location, message in {
-        "tfds:unheard_of": "not a prepared",
-        f"{tfds_dataset}@test": "no split 'test'",
-    }.items():
+    for location, message in {"tfds:unheard_of": "not a prepared", f"{tfds_dataset}@test": "no split 'test'"}.items():
         with pytest.raises(iptx_jax.UserError, match=message):
             documents(location)

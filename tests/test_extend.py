@@ -1,4 +1,4 @@
-"""`extend` end to end. The T numbers are cases of docs/guarantees.md."""
+"""`extend` end to end. docs/architecture.md explains the labels."""
 
 import json
 import subprocess
@@ -26,11 +26,7 @@ AWKWARD = ["  two spaces", "tab\tand\r\nline", "🦩 unseen", "नमस्त�
 @pytest.fixture(params=["gpt2", "smollm2", "llama3", "mistral"])
 def base(request):
     names = {"gpt2": builders.DISTILGPT2, "smollm2": builders.SMOLLM2}
-    return (
-        model_folder(names[request.param])
-        if request.param in names
-        else request.getfixturevalue(request.param)
-    )
+    return model_folder(names[request.param]) if request.param in names else request.getfixturevalue(request.param)
 
 
 def count(folder, texts):
@@ -99,9 +95,7 @@ def test_words_are_cut_as_the_library_cuts_them(transformers, base, corpus, tmp_
     @given(st.lists(st.text("ab'sT 1२\n\t,(कि्ัก\u0301é🦩", min_size=1, max_size=12), min_size=1, max_size=4))
     def check(texts):
         theirs = [piece for text in texts for piece, _ in library.pre_tokenizer.pre_tokenize_str(text)]
-        assert [
-            vocabulary.spell(word.encode()) for word in splitter.split(as_strings(texts))[0].to_pylist()
-        ] == theirs
+        assert [vocabulary.spell(word.encode()) for word in splitter.split(as_strings(texts))[0].to_pylist()] == theirs
 
     check()
 
@@ -116,9 +110,7 @@ def test_t3_lookup_only_words_keep_their_ids(llama3, tmp_path):
     assert Tokenizer(tmp_path / "keep").encode([word]) == [[old.ids[spelled]]]
 
     joined = iptx_jax.extend(llama3, tmp_path / "phrases", data, new_tokens=1000, split="phrases")
-    assert Tokenizer(tmp_path / "phrases").encode([f"the{word} of"]) == Tokenizer(llama3).encode(
-        [f"the{word} of"]
-    )
+    assert Tokenizer(tmp_path / "phrases").encode([f"the{word} of"]) == Tokenizer(llama3).encode([f"the{word} of"])
     assert [old.ids[spelled]] * 2 in [token.pieces for token in joined.tokens]
 
 
@@ -131,9 +123,7 @@ def test_t4_both_spellings_of_merges_and_a_missing_type_give_one_result(corpus, 
     builders.write_tokenizer(tmp_path / "b", content)
     for name in "ab":
         iptx_jax.extend(tmp_path / name, tmp_path / f"{name}-out", {"hi": corpus["hi"]}, new_tokens=50)
-    assert (tmp_path / "a-out/tokenizer.json").read_bytes() == (
-        tmp_path / "b-out/tokenizer.json"
-    ).read_bytes()
+    assert (tmp_path / "a-out/tokenizer.json").read_bytes() == (tmp_path / "b-out/tokenizer.json").read_bytes()
 
 
 @pytest.mark.parametrize("legacy", [False, True])
@@ -141,10 +131,7 @@ def test_t9_a_missing_character_becomes_a_token(mistral, tmp_path, legacy):
     content = builders.read(mistral / "tokenizer.json")
     if legacy:  # As Llama 2's and TinyLlama's files have it.
         space = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
-        content["normalizer"] = {
-            "type": "Sequence",
-            "normalizers": [{"type": "Prepend", "prepend": "▁"}, space],
-        }
+        content["normalizer"] = {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, space]}
         content["pre_tokenizer"] = None
     builders.write(tmp_path / "base/tokenizer.json", content)
     builders.write(tmp_path / "base/tokenizer_config.json", {"tokenizer_class": "LlamaTokenizer"})
@@ -176,15 +163,9 @@ def test_t10_a_base_that_cuts_nothing_and_one_huge_line(corpus, tmp_path):
 
 @pytest.mark.parametrize("normaliser", [None, {"type": "NFC"}])
 def test_t11_the_normaliser_is_applied_and_kept(tmp_path, normaliser):
-    base = builders.write_tokenizer(
-        tmp_path / "base", builders.small_tokenizer_json() | {"normalizer": normaliser}
-    )
+    base = builders.write_tokenizer(tmp_path / "base", builders.small_tokenizer_json() | {"normalizer": normaliser})
     texts = prose.documents("vi", 50)
-    data = {
-        "vi": prose.write_jsonl(
-            tmp_path / "vi.jsonl", texts + [unicodedata.normalize("NFD", t) for t in texts]
-        )
-    }
+    data = {"vi": prose.write_jsonl(tmp_path / "vi.jsonl", texts + [unicodedata.normalize("NFD", t) for t in texts])}
     expansion = iptx_jax.extend(base, tmp_path / "out", data, new_tokens=200)
     assert expansion.sources["vi"].not_nfc == 0.5
     assert builders.read(tmp_path / "out/tokenizer.json")["normalizer"] == normaliser
@@ -206,19 +187,14 @@ def test_t13_the_spelling_of_a_special_token_is_never_learned(tmp_path):
     content["added_tokens"][0]["content"] = "STOP"
     base = builders.write_tokenizer(tmp_path / "base", content)
     builders.write(base / "tokenizer_config.json", {"eos_token": "STOP"})
-    iptx_jax.extend(
-        base, tmp_path / "out", {"en": prose.write_jsonl(tmp_path / "x.jsonl", ["STOP"] * 9)}, new_tokens=9
-    )
+    iptx_jax.extend(base, tmp_path / "out", {"en": prose.write_jsonl(tmp_path / "x.jsonl", ["STOP"] * 9)}, new_tokens=9)
     assert "STOP" not in [left + right for left, right in learned(base, tmp_path / "out")]
     assert 999 not in Tokenizer(tmp_path / "out").encode(["STOP"])[0]
 
 
 @pytest.mark.parametrize(
     ("model", "kind"),
-    [
-        ({"type": "WordPiece", "vocab": {"a": 0}}, "WordPiece"),
-        ({"vocab": [["a", 0.0]], "unk_id": 0}, "Unigram"),
-    ],
+    [({"type": "WordPiece", "vocab": {"a": 0}}, "WordPiece"), ({"vocab": [["a", 0.0]], "unk_id": 0}, "Unigram")],
 )
 def test_t14_other_kinds_of_tokenizer_are_refused_by_name(corpus, tmp_path, model, kind):
     base = builders.write_tokenizer(tmp_path / "base", builders.small_tokenizer_json() | {"model": model})
@@ -259,25 +235,15 @@ QWEN_PATTERN = (
 
 @pytest.mark.parametrize(
     ("language", "model_type", "rule", "reason"),
-    [
-        ("hi", "qwen3", "marks", "Devanagari"),
-        ("hi", "qwen2", "keep", "qwen2"),
-        ("ru", "qwen3", "keep", "does not cut"),
-    ],
+    [("hi", "qwen3", "marks", "Devanagari"), ("hi", "qwen2", "keep", "qwen2"), ("ru", "qwen3", "keep", "does not cut")],
 )
 def test_auto_takes_marks_only_where_they_pay_and_transformers_follows(
     transformers, corpus, tmp_path, language, model_type, rule, reason
 ):
     split = {"type": "Split", "pattern": {"Regex": QWEN_PATTERN}, "behavior": "Isolated", "invert": False}
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-    steps = {
-        "normalizer": {"type": "NFC"},
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, byte_level]},
-    }
-    base, out = (
-        builders.write_tokenizer(tmp_path / "base", builders.small_tokenizer_json() | steps),
-        tmp_path / "out",
-    )
+    steps = {"normalizer": {"type": "NFC"}, "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, byte_level]}}
+    base, out = (builders.write_tokenizer(tmp_path / "base", builders.small_tokenizer_json() | steps), tmp_path / "out")
     builders.write(base / "config.json", builders.CONFIGS[model_type])
     expansion = iptx_jax.extend(base, out, {language: corpus[language]}, new_tokens=300)
     assert expansion.split == rule
@@ -289,10 +255,7 @@ def test_auto_takes_marks_only_where_they_pay_and_transformers_follows(
 
 def test_a_small_source_gets_as_much_as_a_large_one_unless_weighted(small_tokenizer, corpus, tmp_path):
     def russian_tokens(copies, **options):
-        data = {
-            "ru": corpus["ru"],
-            "hi": prose.write_jsonl(tmp_path / "hi.jsonl", prose.documents("hi") * copies),
-        }
+        data = {"ru": corpus["ru"], "hi": prose.write_jsonl(tmp_path / "hi.jsonl", prose.documents("hi") * copies)}
         return (
             iptx_jax.extend(small_tokenizer, tmp_path / "out", data, new_tokens=200, **options)
             .sources["ru"]
@@ -309,10 +272,7 @@ def test_the_guard_refuses_what_kept_text_uses_and_reports_changed_lines(small_t
     guarded = iptx_jax.extend(small_tokenizer, tmp_path / "out", data, keep, new_tokens=50)
     assert "kubelet" in [token.text for token in guarded.tokens]
     assert guarded.sources["en"].lines_changed == 0
-    assert (
-        iptx_jax.extend(small_tokenizer, tmp_path / "out", data, keep, guard=10).sources["en"].lines_changed
-        == 0.5
-    )
+    assert iptx_jax.extend(small_tokenizer, tmp_path / "out", data, keep, guard=10).sources["en"].lines_changed == 0.5
     (tmp_path / "terms.txt").write_text("garden\n")
     listed = iptx_jax.extend(small_tokenizer, tmp_path / "out", data, keep, terms=str(tmp_path / "terms.txt"))
     assert listed.sources["en"].lines_changed == 0.5

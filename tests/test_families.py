@@ -35,9 +35,7 @@ def our_logits(folder, ids):
 def their_logits(transformers, folder, ids):
     import torch
 
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype="float32", output_loading_info=True
-    )
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32", output_loading_info=True)
     assert not report["missing_keys"]
     with torch.no_grad():
         return model(torch.tensor(ids).long()).logits.numpy()
@@ -64,9 +62,7 @@ def test_logits_gradients_and_export_match_transformers(transformers, tmp_path, 
         monkeypatch.setattr(hugging_face, "SHARD_BYTES", 60_000)
         hugging_face.write_model(model, base, base, "float32", out)
     assert len(list(out.glob("*.safetensors"))) > 1
-    np.testing.assert_allclose(
-        their_logits(transformers, out, IDS), result.logits.detach().numpy(), atol=1e-6
-    )
+    np.testing.assert_allclose(their_logits(transformers, out, IDS), result.logits.detach().numpy(), atol=1e-6)
 
     assert loss == pytest.approx(result.loss.item(), rel=1e-5)
     result.loss.backward()
@@ -83,17 +79,13 @@ def test_logits_gradients_and_export_match_transformers(transformers, tmp_path, 
 @pytest.mark.parametrize("name", [builders.DISTILGPT2, builders.SMOLLM2])
 def test_real_models_match_transformers_to_rounding(transformers, tmp_path, name):
     base = model_folder(name, weights=True)
-    ids = np.array(
-        Tokenizer(base).encode(["The lighthouse keeper counted 42 ships. " + prose.documents("hi")[0][:20]])
-    )
+    ids = np.array(Tokenizer(base).encode(["The lighthouse keeper counted 42 ships. " + prose.documents("hi")[0][:20]]))
     theirs = their_logits(transformers, base, ids)
     np.testing.assert_allclose(our_logits(base, ids), theirs, atol=2e-5 * np.abs(theirs).max())
     model, layout = load(base)
     with jax.set_mesh(layout.mesh):
         hugging_face.write_model(model, base, base, Checkpoint(base).dtype, tmp_path)
-    np.testing.assert_allclose(
-        their_logits(transformers, tmp_path, ids), theirs, atol=2e-6 * np.abs(theirs).max()
-    )
+    np.testing.assert_allclose(their_logits(transformers, tmp_path, ids), theirs, atol=2e-6 * np.abs(theirs).max())
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mistral", "lfm2-moe"])

@@ -64,15 +64,11 @@ def rewind(workdir):
 
 
 @pytest.mark.parametrize(
-    "mesh",
-    [pytest.param({"fsdp": 8}, marks=pytest.mark.slow), {"data": 2, "expert": 2, "tensor": 2}],
-    ids=str,
+    "mesh", [pytest.param({"fsdp": 8}, marks=pytest.mark.slow), {"data": 2, "expert": 2, "tensor": 2}], ids=str
 )
 def test_eight_devices_give_the_losses_of_one_and_their_checkpoint_resumes_on_one(single, tmp_path, mesh):
     config, expected = single
-    flags = [f"--config.mesh.{axis}={size}" for axis, size in mesh.items()] + [
-        "--config.micro_batch_tokens=32"
-    ]
+    flags = [f"--config.mesh.{axis}={size}" for axis, size in mesh.items()] + ["--config.micro_batch_tokens=32"]
     builders.iptx("run", "--workdir", tmp_path, "--config", config, *flags, env=with_devices(8))
     assert_same_training(tmp_path, expected)
     rewind(tmp_path)
@@ -118,13 +114,9 @@ def test_two_processes_give_the_losses_of_one_and_resume_its_checkpoint(single, 
 
 
 def test_a_signal_to_one_host_makes_both_save_and_exit(tiny_config, tmp_path):
-    config = write_config(
-        tmp_path / "config.py", tiny_config(stage1={"steps": 20_000}, checkpoint_every=50_000)
-    )
+    config = write_config(tmp_path / "config.py", tiny_config(stage1={"steps": 20_000}, checkpoint_every=50_000))
     hosts = start_two_hosts("--workdir", tmp_path / "run", "--config", config)
-    while not any(tmp_path.glob("run/steps/stage1-*/metrics.jsonl")) and all(
-        host.poll() is None for host in hosts
-    ):
+    while not any(tmp_path.glob("run/steps/stage1-*/metrics.jsonl")) and all(host.poll() is None for host in hosts):
         time.sleep(0.05)
     hosts[1].send_signal(signal.SIGTERM)
     logs = finish(hosts, 143)
@@ -133,9 +125,7 @@ def test_a_signal_to_one_host_makes_both_save_and_exit(tiny_config, tmp_path):
 
 
 @pytest.mark.parametrize("hosts", [2, 3])
-def test_hosts_share_the_token_cache_and_write_what_one_would(
-    small_tokenizer, corpus, tmp_path, monkeypatch, hosts
-):
+def test_hosts_share_the_token_cache_and_write_what_one_would(small_tokenizer, corpus, tmp_path, monkeypatch, hosts):
     class OthersNeeded(Exception):
         pass
 

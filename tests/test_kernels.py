@@ -42,9 +42,7 @@ def interpreted_call(real_call, kernel, *args, **options):
     def with_ids_up_front(*refs):  # The interpreter cannot answer program_id inside a loop.
         ids = [pallas.program_id(axis) for axis in range(len(options["grid_spec"].grid))]
         real_id = pallas.program_id
-        with mock.patch.object(
-            pallas, "program_id", lambda axis: ids[axis] if axis < len(ids) else real_id(axis)
-        ):
+        with mock.patch.object(pallas, "program_id", lambda axis: ids[axis] if axis < len(ids) else real_id(axis)):
             kernel(*refs)
 
     triton = "Triton" in repr(type(options.get("compiler_params"))).title()
@@ -83,8 +81,6 @@ def test_the_plain_kernels_match_jaxs_own():
     documents = np.cumsum(POSITIONS[0] == 0)
     theirs = partial(jax.nn.dot_product_attention, mask=documents[:, None] == documents, is_causal=True)
     ours = partial(plain.attend, positions_BL=POSITIONS, window=None)
-    assert_same_values_and_gradients(
-        ours, theirs, normal(1, 256, 4, 8), normal(1, 256, 2, 8), normal(1, 256, 2, 8)
-    )
+    assert_same_values_and_gradients(ours, theirs, normal(1, 256, 4, 8), normal(1, 256, 2, 8), normal(1, 256, 2, 8))
     products = (partial(product_within_groups, each) for each in (plain.grouped_product, jax.lax.ragged_dot))
     assert_same_values_and_gradients(*products, normal(230, 5), normal(4, 5, 7))

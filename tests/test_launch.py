@@ -18,16 +18,12 @@ def stand_in(path, body):
 
 def launch(folder, script, *arguments):
     environment = os.environ | {"PATH": f"{folder}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
-    done = subprocess.run(
-        [SCRIPTS / script, *arguments], env=environment, capture_output=True, text=True, check=False
-    )
+    done = subprocess.run([SCRIPTS / script, *arguments], env=environment, capture_output=True, text=True, check=False)
     return done.returncode, done.stdout.splitlines()
 
 
 def test_every_tpu_host_gets_the_checkout_and_the_flags_as_typed(tmp_path):
-    stand_in(
-        tmp_path / "gcloud", f'cd {tmp_path}; if [ $4 = scp ]; then cp "$5" .; else bash -c "${{@: -1}}"; fi'
-    )
+    stand_in(tmp_path / "gcloud", f'cd {tmp_path}; if [ $4 = scp ]; then cp "$5" .; else bash -c "${{@: -1}}"; fi')
     stand_in(tmp_path / "python3", "true")
     stand_in(tmp_path / "iptx_jax/.venv/bin/pip", "test -f pyproject.toml")
     stand_in(tmp_path / "iptx_jax/.venv/bin/iptx", 'printf "%s\\n" "$@"')
@@ -38,7 +34,4 @@ def test_every_tpu_host_gets_the_checkout_and_the_flags_as_typed(tmp_path):
 def test_a_slurm_job_is_queued_again_only_after_preemption(tmp_path, status, after):
     stand_in(tmp_path / "srun", f'printf "%s\\n" "$@"; exit {status}')
     stand_in(tmp_path / "scontrol", 'echo "$@"')
-    assert launch(tmp_path, "launch_slurm.sh", *FLAGS) == (
-        status,
-        ["iptx", "run", "--distributed", *FLAGS, *after],
-    )
+    assert launch(tmp_path, "launch_slurm.sh", *FLAGS) == (status, ["iptx", "run", "--distributed", *FLAGS, *after])

@@ -33,9 +33,7 @@ def test_merges_equal_the_slow_reference(small_tokenizer, scratch, target, kept,
     iptx_jax.extend(small_tokenizer, scratch / "out", data, keep, **settings)
     base = read_vocabulary(small_tokenizer)
     guard_in_counts = guard * len("".join(kept)) / len("".join(target))
-    expected = reference_bpe.learn(
-        base.tokens, base.merges, target, kept, guard_in_counts, budget, min_count, longest
-    )
+    expected = reference_bpe.learn(base.tokens, base.merges, target, kept, guard_in_counts, budget, min_count, longest)
     assert read_vocabulary(scratch / "out").merges[len(base.merges) :] == expected
 
 
@@ -50,9 +48,7 @@ def test_words_encode_in_rank_order_even_if_ranks_are_shuffled(small_tokenizer, 
     assert ours == [reference_bpe.encode(word, reference_bpe.ranks_of(vocabulary.merges)) for word in words]
 
 
-def test_workers_count_many_files_as_one_pass_over_whole_documents_would(
-    small_tokenizer, tmp_path, monkeypatch
-):
+def test_workers_count_many_files_as_one_pass_over_whole_documents_would(small_tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr(counting, "_BYTES_WORTH_WORKERS", 0)
     monkeypatch.setattr(counting, "_SLICE_BYTES", 2000)
     monkeypatch.setattr(sources, "_PART_BYTES", 5000)
@@ -75,11 +71,19 @@ def test_thinning_meets_its_budget_keeps_common_words_and_stays_unbiased():
     assert thinned.counts[10:].sum() == pytest.approx(50_000, rel=0.05)
 
 
-def test_text_beyond_the_memory_budget_is_sampled_and_reported(
-    small_tokenizer, corpus, tmp_path, monkeypatch
-):
+def test_text_beyond_the_memory_budget_is_sampled_and_reported(small_tokenizer, corpus, tmp_path, monkeypatch):
     whole = iptx_jax.extend(small_tokenizer, tmp_path, {"th": corpus["th"]}, new_tokens=100)
     monkeypatch.setattr(counting, "_COST_PER_BYTE", 100_000)
     sampled = iptx_jax.extend(small_tokenizer, tmp_path, {"th": corpus["th"]}, new_tokens=100)
     assert any("--memory-gb" in note for note in sampled.notes)
     assert len({token.token for token in whole.tokens} & {token.token for token in sampled.tokens}) > 70
+
+
+def test_a_long_stream_is_thinned_no_more_than_its_length_needs():
+    batch = counting.Counts(as_strings([f"{index:07}" for index in range(500)]), np.ones(500, np.int64))
+    total = counting._Total(budget=batch.cost)
+    for first in range(0, 50_000, 500):
+        total.add(counting.Counts(as_strings([f"{index:07}" for index in range(first, first + 500)]), batch.counts))
+    result = total.result()
+    assert len(result.counts) > 250
+    assert result.counts.sum() == pytest.approx(50_000, rel=0.15)

@@ -12,18 +12,12 @@ def count(folder, texts):
 
 @pytest.mark.parametrize("base", ["small_tokenizer", "mistral"])
 def test_the_curve_is_what_extend_then_saves(request, corpus, tmp_path, base):
-    base, data, keep = (
-        request.getfixturevalue(base),
-        {"hi": corpus["hi"], "th": corpus["th"]},
-        {"en": corpus["en"]},
-    )
+    base, data, keep = (request.getfixturevalue(base), {"hi": corpus["hi"], "th": corpus["th"]}, {"en": corpus["en"]})
     profile = iptx_jax.profile(base, data, keep, new_tokens=600)
     assert [point.new_tokens for point in profile.curve] == [64, 128, 256, 512, 600]
     iptx_jax.extend(base, tmp_path, data, keep, new_tokens=128)
     for name, predicted in profile.curve[1].times_fewer_tokens.items():
-        assert predicted == pytest.approx(
-            count(base, prose.documents(name)) / count(tmp_path, prose.documents(name))
-        )
+        assert predicted == pytest.approx(count(base, prose.documents(name)) / count(tmp_path, prose.documents(name)))
 
 
 def test_a_ceiling_is_what_unlimited_tokens_reach(small_tokenizer, corpus, tmp_path):
@@ -38,18 +32,7 @@ def test_a_ceiling_is_what_unlimited_tokens_reach(small_tokenizer, corpus, tmp_p
 
 def test_the_command_recommends_a_size_and_its_terms_file_works(tiny_model, corpus, tmp_path, capsys):
     assert (
-        main(
-            [
-                "profile",
-                "--model",
-                str(tiny_model),
-                "--data",
-                f"hi={corpus['hi']}",
-                "--out",
-                str(tmp_path / "p"),
-            ]
-        )
-        == 0
+        main(["profile", "--model", str(tiny_model), "--data", f"hi={corpus['hi']}", "--out", str(tmp_path / "p")]) == 0
     )
     profile = builders.read(tmp_path / "p/profile.json")
     assert f"Recommended: --new-tokens {profile['advice']['new_tokens']}" in capsys.readouterr().out
@@ -61,9 +44,7 @@ def test_the_command_recommends_a_size_and_its_terms_file_works(tiny_model, corp
 
 
 def test_text_that_the_base_already_suits_is_not_worth_it(small_tokenizer, tmp_path):
-    texts = ["we will see what the people in the world think of it, and they may say no"] * 100 + [
-        "Zorvex"
-    ] * 3
+    texts = ["we will see what the people in the world think of it, and they may say no"] * 100 + ["Zorvex"] * 3
     profile = iptx_jax.profile(
         small_tokenizer, {"en": prose.write_jsonl(tmp_path / "en.jsonl", texts)}, out=tmp_path / "p"
     )
@@ -73,9 +54,7 @@ def test_text_that_the_base_already_suits_is_not_worth_it(small_tokenizer, tmp_p
 
 def test_real_english_is_not_worth_it_and_real_hindi_is(real_data):
     def advice(language):
-        return iptx_jax.profile(
-            builders.SMOLLM2, {language: real_data / f"corpus/{language}.jsonl.gz"}
-        ).advice
+        return iptx_jax.profile(builders.SMOLLM2, {language: real_data / f"corpus/{language}.jsonl.gz"}).advice
 
     assert advice("en").new_tokens == 0
     assert advice("hi").new_tokens >= 2048

@@ -31,9 +31,7 @@ def test_pruning_trades_unused_leaves_at_a_fixed_size(request, corpus, tmp_path,
 
 def test_the_models_rows_follow_a_pruned_vocabulary(tiny_config, tiny_model, tmp_path):
     results = iptx_jax.run(tmp_path, tiny_config(tokenizer={"prune": True}, stage2={"steps": 0}))
-    old, new = (
-        builders.tensors(folder)["model.embed_tokens.weight"] for folder in (tiny_model, tmp_path / "model")
-    )
+    old, new = (builders.tensors(folder)["model.embed_tokens.weight"] for folder in (tiny_model, tmp_path / "model"))
     new_ids = [token["id"] for token in builders.read(tmp_path / "model/expansion.json")["tokens"]]
     assert old.shape == new.shape
     assert np.flatnonzero((old != new).any(1)).tolist() == sorted(new_ids)
@@ -45,3 +43,12 @@ def test_pruning_more_than_there_is_is_refused(corpus, tmp_path):
     base = builders.write_tokenizer(tmp_path / "base", builders.small_tokenizer_json(300))
     with pytest.raises(iptx_jax.UserError, match="only 43 old tokens"):
         iptx_jax.extend(base, tmp_path / "out", {"hi": corpus["hi"]}, new_tokens=100, prune=True)
+
+
+def test_a_listed_term_is_not_pruned_although_the_text_lacks_it(small_tokenizer, corpus, tmp_path):
+    data = {"hi": corpus["hi"]}
+    pruned = iptx_jax.extend(small_tokenizer, tmp_path / "out", data, new_tokens=100, prune=True).pruned
+    victim = next(token for token in pruned if token.isascii() and token.isalpha())
+    (tmp_path / "terms.txt").write_text(victim)
+    settings = {"new_tokens": 100, "prune": True, "terms": str(tmp_path / "terms.txt")}
+    assert victim not in iptx_jax.extend(small_tokenizer, tmp_path / "out", data, **settings).pruned

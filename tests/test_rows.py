@@ -30,9 +30,7 @@ def test_each_table_starts_its_new_rows_from_its_own_pieces(tmp_path):
     folder = builders.write_model(tmp_path / "model", "llama-untied")
     grown, stored = add_rows(load(folder)[0], 1000, PIECES), builders.tensors(folder)
     for table, old in ((grown.embedding, stored[EMBEDDING]), (grown.head, stored[HEAD])):
-        np.testing.assert_allclose(
-            table.whole(), [*old, old[[5, 7]].mean(0), old[[5, 7, 300]].mean(0)], atol=1e-7
-        )
+        np.testing.assert_allclose(table.whole(), [*old, old[[5, 7]].mean(0), old[[5, 7, 300]].mean(0)], atol=1e-7)
 
 
 def test_r4_old_logits_stay_and_the_moved_probability_is_reported(tiny_model, finished_run):
@@ -49,9 +47,7 @@ def test_r4_old_logits_stay_and_the_moved_probability_is_reported(tiny_model, fi
 @pytest.mark.parametrize(("added", "rows"), [(10, 1024), (100, 1100)])
 def test_r1_e4_spare_rows_are_used_first_and_nothing_is_padded(tiny_config, tmp_path, added, rows):
     base = builders.write_model(tmp_path / "base", vocab_size=1024)
-    iptx_jax.run(
-        tmp_path / "run", tiny_config(model=str(base), tokenizer={"new_tokens": added}, stage2={"steps": 0})
-    )
+    iptx_jax.run(tmp_path / "run", tiny_config(model=str(base), tokenizer={"new_tokens": added}, stage2={"steps": 0}))
     tokens = builders.read(tmp_path / "run/model/expansion.json")["tokens"]
     old, new = builders.tensors(base)[EMBEDDING], builders.tensors(tmp_path / "run/model")[EMBEDDING]
     assert [token["id"] for token in tokens] == list(range(1000, 1000 + added))
@@ -75,9 +71,7 @@ def test_r2_a_token_without_a_row_gets_one_and_is_reported(tiny_config, tmp_path
 @pytest.mark.parametrize(("family", "dtype"), [("gpt2", "float32"), ("llama-untied", "bfloat16")])
 def test_r5_stage_1_leaves_everything_old_bit_identical(tiny_config, tmp_path, family, dtype):
     base = builders.write_model(tmp_path / "base", family, dtype=dtype)
-    iptx_jax.run(
-        tmp_path / "run", tiny_config(model=str(base), stage1={"weight_decay": 0.5}, stage2={"steps": 0})
-    )
+    iptx_jax.run(tmp_path / "run", tiny_config(model=str(base), stage1={"weight_decay": 0.5}, stage2={"steps": 0}))
     assert not changed(builders.tensors(base), builders.tensors(tmp_path / "run/model"))
     model, layout = load(base)
     trainer = Trainer(add_rows(model, 1000, PIECES), Stage("new_rows", 0.1, 1), 1, layout)
@@ -129,14 +123,10 @@ def test_new_rows_have_a_rate_of_their_own_after_warm_up_and_clipping(tiny_model
     assert (moved["embedding/new"], moved["embedding/weight"]) == pytest.approx((5e-3, 5e-4), rel=0.02)
     assert figures["learning_rate"] == pytest.approx(5e-4)
     first_moments = [
-        leaf
-        for path, leaf in jax.tree.leaves_with_path(state.optimiser)
-        if ".mu" in jax.tree_util.keystr(path)
+        leaf for path, leaf in jax.tree.leaves_with_path(state.optimiser) if ".mu" in jax.tree_util.keystr(path)
     ]
     assert figures["gradient_norm"] > 0.1
-    assert np.sqrt(sum(np.square(leaf).sum() for leaf in first_moments)) == pytest.approx(
-        0.1 * 0.01, rel=1e-3
-    )
+    assert np.sqrt(sum(np.square(leaf).sum() for leaf in first_moments)) == pytest.approx(0.1 * 0.01, rel=1e-3)
 
 
 @pytest.mark.parametrize("trains", ["embeddings", "lora_embeddings", "lora_body"])
@@ -146,20 +136,11 @@ def test_a_stage_changes_what_it_says_and_no_more(tiny_config, tmp_path, trains)
     results = iptx_jax.run(tmp_path / "run", tiny_config(model=str(base), stage1=stage, stage2={"steps": 0}))
     before, after = builders.tensors(base), builders.tensors(tmp_path / "run/model")
     assert before.keys() == after.keys()
-    expected = (
-        {name for name in before if name.endswith("proj.weight")}
-        if trains == "lora_body"
-        else {EMBEDDING, HEAD}
-    )
+    expected = {name for name in before if name.endswith("proj.weight")} if trains == "lora_body" else {EMBEDDING, HEAD}
     assert changed(before, after) == expected
-    ranks = {
-        np.linalg.matrix_rank(after[name][: len(before[name])] - before[name], tol=1e-5) for name in expected
-    }
+    ranks = {np.linalg.matrix_rank(after[name][: len(before[name])] - before[name], tol=1e-5) for name in expected}
     assert (ranks == {2}) == trains.startswith("lora")
-    assert (
-        results["sources"]["hi"]["bits_per_byte"]["stage1"]
-        < results["sources"]["hi"]["bits_per_byte"]["swap"]
-    )
+    assert results["sources"]["hi"]["bits_per_byte"]["stage1"] < results["sources"]["hi"]["bits_per_byte"]["swap"]
 
 
 @pytest.mark.parametrize(("family", "trains"), [("llama", "lora_embeddings"), ("lfm2-moe", "lora_body")])
@@ -170,9 +151,7 @@ def test_a_merged_export_gives_the_logits_of_the_model_with_lora(transformers, t
         plain = add_rows(model, 1000, PIECES)
         model = lora.attach(plain, trains, rank=4, seed=0)
         seconds = {
-            name: 0.1 * draw.normal(size=x.shape).astype("f")
-            for name, x in arrays(model).items()
-            if "second" in name
+            name: 0.1 * draw.normal(size=x.shape).astype("f") for name, x in arrays(model).items() if "second" in name
         }
         model = with_arrays(model, seconds)
         write_model(lora.merge(model), base, base, "float32", tmp_path)

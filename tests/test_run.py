@@ -54,9 +54,7 @@ def test_a_run_scores_four_points_and_each_stage_helps(finished_run):
 
 
 def test_r10_the_mixture_is_in_shares_of_tokens_and_is_reported(tiny_config, corpus, tmp_path):
-    long_documents = prose.write_jsonl(
-        tmp_path / "th.jsonl", [text * 9 for text in prose.documents("th", 30)]
-    )
+    long_documents = prose.write_jsonl(tmp_path / "th.jsonl", [text * 9 for text in prose.documents("th", 30)])
     config = tiny_config(
         data={"hi": str(corpus["hi"]), "th": str(long_documents)},
         weights={"th": 3},
@@ -64,10 +62,7 @@ def test_r10_the_mixture_is_in_shares_of_tokens_and_is_reported(tiny_config, cor
         stage2={"steps": None, "tokens": 1000},
     )
     stages = iptx_jax.run(tmp_path / "run", config)["stages"]
-    sizes = {
-        name: only(tmp_path, f"run/steps/tokens-*/{name}/*.bin").stat().st_size / 4
-        for name in ("hi", "th", "en")
-    }
+    sizes = {name: only(tmp_path, f"run/steps/tokens-*/{name}/*.bin").stat().st_size / 4 for name in ("hi", "th", "en")}
     assert stages["stage1"]["shares"] == pytest.approx({"hi": 0.2, "th": 0.6, "en": 0.2}, abs=0.01)
     seen = {name: passes * sizes[name] for name, passes in stages["stage1"]["passes"].items()}
     assert sum(seen.values()) == pytest.approx(stages["stage1"]["steps"] * 4 * 32)
@@ -79,17 +74,13 @@ def test_r8_t13_the_cache_holds_every_training_document_as_text_and_no_held_out_
     texts = [f"{text} {builders.END}" for text in prose.documents("hi", 60)]
     data, given = prose.write_jsonl(tmp_path / "hi.jsonl", texts * 2), prose.documents("en")[:5]
     held_out = {"en": str(prose.write_jsonl(tmp_path / "en.jsonl", given))}
-    iptx_jax.run(
-        tmp_path / "run", tiny_config(data={"hi": str(data)}, held_out=held_out, stage2={"steps": 0})
-    )
+    iptx_jax.run(tmp_path / "run", tiny_config(data={"hi": str(data)}, held_out=held_out, stage2={"steps": 0}))
     evaluation = builders.read(only(tmp_path, "run/steps/held-out-*/texts.json"))["evaluation"]
     assert (len(evaluation["hi"]), set(evaluation["en"])) == (6, set(given))
     tokenizer = Tokenizer(tmp_path / "run/model")
     for name, documents in {"hi": texts * 2, "en": prose.documents("en")}.items():
         ids = np.fromfile(only(tmp_path, f"run/steps/tokens-*/{name}/*.bin"), "<i4")
-        cached = [
-            tokenizer.decode(each[1:].tolist()) for each in np.split(ids, np.flatnonzero(ids == BOUNDARY)[1:])
-        ]
+        cached = [tokenizer.decode(each[1:].tolist()) for each in np.split(ids, np.flatnonzero(ids == BOUNDARY)[1:])]
         assert cached == [text for text in documents if text not in evaluation[name]]
         assert tokenizer.end_id not in ids
 
@@ -100,8 +91,7 @@ def test_r8_a_uniform_model_scores_log_v_bits_a_token_over_the_same_bytes(tiny_m
     for rows, folder in {1000: tiny_model, 1100: finished_run / "model"}.items():
         uniform = shutil.copytree(folder, tmp_path / str(rows))
         save_file(
-            {name: 0 * tensor for name, tensor in builders.tensors(folder).items()},
-            uniform / "model.safetensors",
+            {name: 0 * tensor for name, tensor in builders.tensors(folder).items()}, uniform / "model.safetensors"
         )
         score = iptx_jax.score([uniform], data)[str(uniform)]["hi"]
         tokens, size = sum(map(len, Tokenizer(folder).encode(texts))), len("".join(texts).encode())
@@ -113,12 +103,7 @@ def test_eval_agrees_with_transformers(transformers, finished_run, tmp_path, cap
     import torch
 
     folder, texts = finished_run / "model", prose.documents("hi", 6, seed=1)
-    assert (
-        main(
-            ["eval", str(folder), "--data", f"hi={prose.write_jsonl(tmp_path / 'hi.jsonl', texts)}", "--json"]
-        )
-        == 0
-    )
+    assert main(["eval", str(folder), "--data", f"hi={prose.write_jsonl(tmp_path / 'hi.jsonl', texts)}", "--json"]) == 0
     tokenizer, model = (
         transformers.AutoTokenizer.from_pretrained(folder),
         transformers.AutoModelForCausalLM.from_pretrained(folder),
@@ -126,9 +111,7 @@ def test_eval_agrees_with_transformers(transformers, finished_run, tmp_path, cap
     rows = [torch.tensor([[999, *ids]]) for ids in tokenizer(texts).input_ids]
     nats = sum(model(ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in rows)
     expected = nats / math.log(2) / len("".join(texts).encode())
-    assert json.loads(capsys.readouterr().out)[str(folder)]["hi"]["bits_per_byte"] == pytest.approx(
-        expected, rel=1e-5
-    )
+    assert json.loads(capsys.readouterr().out)[str(folder)]["hi"]["bits_per_byte"] == pytest.approx(expected, rel=1e-5)
 
 
 def test_eval_samples_a_large_source_alike_for_every_model(tiny_model, finished_run, corpus):
@@ -144,9 +127,7 @@ def test_e1_e2_e3_a_chat_models_export_works_in_transformers(transformers, tiny_
     builders.write_reference_model(base, "llama-untied", vocab_size=1002, eos_token_id=[999, 1001])
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)
     tokenizer.add_special_tokens({"extra_special_tokens": ["<|im_start|>"], "eos_token": "<|im_end|>"})
-    tokenizer.chat_template = (
-        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
-    )
+    tokenizer.chat_template = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
     tokenizer.save_pretrained(base)
     for stale in ("vocab.json", "merges.txt", "tokenizer.model"):
         (base / stale).write_text("")
@@ -166,12 +147,8 @@ def test_e1_e2_e3_a_chat_models_export_works_in_transformers(transformers, tiny_
     assert (model.dtype, model.config.tie_word_embeddings) == (torch.bfloat16, False)
     assert model.config.architectures == ["LlamaForCausalLM"]
     held_out = builders.read(only(tmp_path, "run/steps/held-out-*/texts.json"))["evaluation"]["hi"]
-    again = iptx_jax.score([out], {"hi": prose.write_jsonl(tmp_path / "hi.jsonl", held_out)}, max_bytes=1500)[
-        str(out)
-    ]
-    assert results["sources"]["hi"]["bits_per_byte"]["stage2"] == pytest.approx(
-        again["hi"].bits_per_byte, rel=1e-6
-    )
+    again = iptx_jax.score([out], {"hi": prose.write_jsonl(tmp_path / "hi.jsonl", held_out)}, max_bytes=1500)[str(out)]
+    assert results["sources"]["hi"]["bits_per_byte"]["stage2"] == pytest.approx(again["hi"].bits_per_byte, rel=1e-6)
 
     chat = [{"role": "user", "content": "hello"}]
     prompt = exported.apply_chat_template(chat, return_tensors="pt")
@@ -183,9 +160,7 @@ def test_e1_e2_e3_a_chat_models_export_works_in_transformers(transformers, tiny_
 
 
 def test_an_expanded_model_expands_again(tiny_config, finished_run, corpus, tmp_path):
-    config = tiny_config(
-        model=str(finished_run / "model"), data={"th": str(corpus["th"])}, stage2={"steps": 0}
-    )
+    config = tiny_config(model=str(finished_run / "model"), data={"th": str(corpus["th"])}, stage2={"steps": 0})
     assert (
         iptx_jax.run(tmp_path, config)["size"]
         == len(builders.tensors(tmp_path / "model")["model.embed_tokens.weight"])
@@ -227,13 +202,7 @@ def test_a_resumed_run_equals_an_unbroken_one(tiny_config, finished_run, tmp_pat
 
 def test_a_preemption_signal_saves_exits_and_resumes_exactly(tiny_config, tmp_path):
     config = tiny_config(stage1={"steps": 400}, stage2={"steps": 0}, checkpoint_every=1000)
-    arguments = [
-        "run",
-        "--workdir",
-        tmp_path / "run",
-        "--config",
-        write_config(tmp_path / "config.py", config),
-    ]
+    arguments = ["run", "--workdir", tmp_path / "run", "--config", write_config(tmp_path / "config.py", config)]
     with subprocess.Popen(builders.command(*arguments), stderr=subprocess.PIPE, text=True) as process:
         while not any(tmp_path.glob("run/steps/stage1-*/metrics.jsonl")) and process.poll() is None:
             time.sleep(0.005)
@@ -267,14 +236,7 @@ def test_r7_changed_inputs_redo_what_depends_on_them_and_keep_the_old_results(ti
 
 
 def test_early_stopping_keeps_the_best_step(tiny_config, tmp_path):
-    stage = {
-        "steps": 50,
-        "learning_rate": 0.03,
-        "keep_share": 0,
-        "validate_every": 1,
-        "patience": 2,
-        "warmup": 0.2,
-    }
+    stage = {"steps": 50, "learning_rate": 0.03, "keep_share": 0, "validate_every": 1, "patience": 2, "warmup": 0.2}
     config = tiny_config(stage1={"steps": 0}, stage2=stage | {"keep_tolerance": 0.005})
     summary = iptx_jax.run(tmp_path, config)["stages"]["stage2"]
     assert summary["stopped_because"] == "en was more than 0.5% worse"
@@ -288,9 +250,7 @@ def test_early_stopping_keeps_the_best_step(tiny_config, tmp_path):
 
 
 def test_early_stopping_waits_for_its_patience_when_the_target_stalls():
-    records = [
-        {"step": step, "validation": {"hi": score}} for step, score in enumerate([3, 2, 2.5, 1, 1.1, 1.2])
-    ]
+    records = [{"step": step, "validation": {"hi": score}} for step, score in enumerate([3, 2, 2.5, 1, 1.1, 1.2])]
     stage, sources = Stage("all", 0.1, 1, patience=2), [Source("hi", "")]
     assert judge(records[:5], stage, sources) == (3, None)
     assert judge(records, stage, sources) == (3, "the targets stopped improving")
@@ -313,9 +273,7 @@ def test_a_folder_in_use_or_with_other_peoples_files_is_refused(tiny_config, tin
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "mistral", "lfm2"])
-def test_each_familys_export_tokenises_in_transformers_as_it_was_trained(
-    transformers, tiny_config, tmp_path, family
-):
+def test_each_familys_export_tokenises_in_transformers_as_it_was_trained(transformers, tiny_config, tmp_path, family):
     config = tiny_config(
         model=str(builders.write_model(tmp_path / "base", family)), stage1={"steps": 0}, stage2={"steps": 0}
     )
@@ -325,6 +283,4 @@ def test_each_familys_export_tokenises_in_transformers_as_it_was_trained(
         with pytest.raises(iptx_jax.UserError, match="use --split keep"):
             iptx_jax.run(tmp_path / "other", config | {"tokenizer": {"split": "marks"}})
     else:
-        assert transformers.AutoTokenizer.from_pretrained(out)(texts).input_ids == Tokenizer(out).encode(
-            texts
-        )
+        assert transformers.AutoTokenizer.from_pretrained(out)(texts).input_ids == Tokenizer(out).encode(texts)

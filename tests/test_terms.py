@@ -63,9 +63,7 @@ def test_t8_thousands_of_terms_are_all_reached_and_every_row_is_reported(small_t
     expansion = add(small_tokenizer, tmp_path, "\n".join(terms))
     vocabulary = read_vocabulary(tmp_path / "out")
     assert len(expansion.tokens) == len(vocabulary) - 1000 > 2 * len(terms)
-    assert {
-        len(ids) for ids in Tokenizer(tmp_path / "out").encode(terms + [f" {term}" for term in terms])
-    } == {1}
+    assert {len(ids) for ids in Tokenizer(tmp_path / "out").encode(terms + [f" {term}" for term in terms])} == {1}
     ranks = reference_bpe.ranks_of(vocabulary.merges)
     assert all(reference_bpe.encode(token.token, ranks) == [token.token] for token in expansion.tokens)
 

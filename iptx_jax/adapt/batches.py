@@ -45,22 +45,17 @@ class Corpus:
 
     def shares(self, keep_share: float) -> list[float]:
         """Of tokens. Kept text has `keep_share` in all, and within each kind the weights divide it."""
-        totals = {
-            kept: sum(each.weight for each in self.sources if each.kept == kept) for kept in (False, True)
-        }
+        totals = {kept: sum(each.weight for each in self.sources if each.kept == kept) for kept in (False, True)}
         keep_share = keep_share if totals[True] else 0
         return [
-            (keep_share if each.kept else 1 - keep_share) * each.weight / totals[each.kept]
-            for each in self.sources
+            (keep_share if each.kept else 1 - keep_share) * each.weight / totals[each.kept] for each in self.sources
         ]
 
     def stage_tokens(self, stage: Stage) -> float:
         if stage.passes is None:
             return stage.tokens
         sizes = zip(self.sources, self.caches, self.shares(stage.keep_share), strict=True)
-        tokens, shares = zip(
-            *((len(cache), share) for source, cache, share in sizes if not source.kept), strict=True
-        )
+        tokens, shares = zip(*((len(cache), share) for source, cache, share in sizes if not source.kept), strict=True)
         return stage.passes * sum(tokens) / sum(shares)
 
 
@@ -74,19 +69,14 @@ def distribute(rows_of: Callable[[range], Batch], shape: tuple[int, int, int], l
 
     @functools.cache
     def read(start: int, stop: int) -> np.ndarray:
-        return np.stack(
-            [rows_of(range(first + start, first + stop)) for first in range(0, count * rows, rows)], 1
-        )
+        return np.stack([rows_of(range(first + start, first + stop)) for first in range(0, count * rows, rows)], 1)
 
     def shard(field: int, index: Any) -> np.ndarray:
         return read(*index[1].indices(rows)[:2])[field]
 
     sharding = NamedSharding(layout.mesh, P(None, BATCH))
     return Batch(
-        *(
-            jax.make_array_from_callback(shape, sharding, functools.partial(shard, field))
-            for field in range(3)
-        )
+        *(jax.make_array_from_callback(shape, sharding, functools.partial(shard, field)) for field in range(3))
     )
 
 
@@ -123,9 +113,7 @@ class Mixture:
             windows = np.stack(list(each(lambda at: caches[at[0]].read(at[1], self.seq_len + 1), located)))
         inputs, targets, offsets = windows[:, :-1], windows[:, 1:], np.arange(self.seq_len)
         batch.ids[: len(windows)] = np.where(inputs == BOUNDARY, self.corpus.start_id, inputs)
-        batch.positions[: len(windows)] = offsets - np.maximum.accumulate(
-            (inputs == BOUNDARY) * offsets, axis=1
-        )
+        batch.positions[: len(windows)] = offsets - np.maximum.accumulate((inputs == BOUNDARY) * offsets, axis=1)
         batch.targets[: len(windows)] = np.where(targets == BOUNDARY, self.corpus.end_id, targets)
         return batch
 

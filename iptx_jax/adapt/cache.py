@@ -60,8 +60,7 @@ def _encode(documents: list[str], encoder: Encoder) -> bytes:
     pieces = []
     for first in range(0, len(documents), _DOCUMENTS_AT_ONCE):
         pieces += [
-            np.array([BOUNDARY, *ids], _ID)
-            for ids in encoder.encode(documents[first : first + _DOCUMENTS_AT_ONCE])
+            np.array([BOUNDARY, *ids], _ID) for ids in encoder.encode(documents[first : first + _DOCUMENTS_AT_ONCE])
         ]
     return np.concatenate(pieces).tobytes()
 
@@ -79,19 +78,14 @@ def _is_whole(folder: AnyPath, part: int) -> bool:
     if not listing.exists():
         return False
     return all(
-        _shard(folder, part, block).exists()
-        for block in range(read_versioned(listing, FORMAT_VERSION)["shards"])
+        _shard(folder, part, block).exists() for block in range(read_versioned(listing, FORMAT_VERSION)["shards"])
     )
 
 
 def build_caches(sources: Mapping[AnyPath, Source], encoder: Encoder) -> list[TokenCache]:
     """Writes what is missing in each source's folder. The shards are the same on any number of hosts."""
     host, hosts = jax.process_index(), jax.process_count()
-    parts = [
-        (folder, index, part)
-        for folder, source in sources.items()
-        for index, part in enumerate(source.parts())
-    ]
+    parts = [(folder, index, part) for folder, source in sources.items() for index, part in enumerate(source.parts())]
     # A part can only be read from its start, so hosts share one only if some would otherwise be idle.
     sharing = len(parts) < hosts
     for number, (folder, index, part) in track(list(enumerate(parts)), "Encoding"):

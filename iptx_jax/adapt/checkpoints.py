@@ -16,10 +16,7 @@ _KEPT = 2
 def _by_name(tree: Any) -> dict[str, Any]:
     """Flat names keep the stored form apart from the classes that hold the arrays."""
     leaves = jax.tree.leaves_with_path(tree)
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="/").replace("/", "-"): leaf
-        for path, leaf in leaves
-    }
+    return {jax.tree_util.keystr(path, simple=True, separator="/").replace("/", "-"): leaf for path, leaf in leaves}
 
 
 class Checkpoints:
@@ -37,9 +34,7 @@ class Checkpoints:
     def __enter__(self) -> "Checkpoints":
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._orbax.wait()
         self._orbax.close()
 

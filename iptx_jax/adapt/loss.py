@@ -33,9 +33,7 @@ def _unchunk(chunks: jax.Array, like: jax.Array) -> jax.Array:
     return chunks.ravel()[: like.size].reshape(like.shape)
 
 
-def _softmax(
-    parts: Parts, hidden_TD: jax.Array, rows_T: jax.Array
-) -> tuple[jax.Array, list[jax.Array], jax.Array]:
+def _softmax(parts: Parts, hidden_TD: jax.Array, rows_T: jax.Array) -> tuple[jax.Array, list[jax.Array], jax.Array]:
     """Each token's loss; each part's probabilities, times a factor for each token; and that factor."""
     logits = [jnp.einsum("td,vd->tv", hidden_TD, part, preferred_element_type="float32") for part in parts]
     top_T1 = jnp.max(jnp.stack([each.max(-1, keepdims=True) for each in logits]), 0)
@@ -45,9 +43,7 @@ def _softmax(
     return jnp.where(rows_T == NO_TARGET, 0, jnp.log(total_T) + top_T1[:, 0] - right_T), odds, total_T
 
 
-def _loss_and_gradients(
-    chunk: int, parts: Parts, hidden: jax.Array, rows: jax.Array
-) -> tuple[jax.Array, Any]:
+def _loss_and_gradients(chunk: int, parts: Parts, hidden: jax.Array, rows: jax.Array) -> tuple[jax.Array, Any]:
     """Takes the gradients while each chunk's logits are at hand, which saves computing them twice.
 
     A frozen part's gradient is never used, so the compiler drops its matrix product.
@@ -68,10 +64,7 @@ def _loss_and_gradients(
 
     zeros = tuple(jnp.zeros(part.shape[::-1]) for part in parts)
     d_parts, (losses, d_hidden) = jax.lax.scan(visit, zeros, _in_chunks(hidden, rows, chunk))
-    return losses.sum()[None], (
-        tuple(d_part.T.astype(hidden.dtype) for d_part in d_parts),
-        _unchunk(d_hidden, hidden),
-    )
+    return losses.sum()[None], (tuple(d_part.T.astype(hidden.dtype) for d_part in d_parts), _unchunk(d_hidden, hidden))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

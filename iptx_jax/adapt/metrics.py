@@ -18,8 +18,8 @@ FILE_NAME = "metrics.jsonl"
 FORMAT_VERSION = 1
 
 
-def _line(record: Json) -> str:
-    return json.dumps(record) + "\n"
+def as_json_lines(records: list[Json]) -> bytes:
+    return "".join(json.dumps(record) + "\n" for record in records).encode()
 
 
 def _scalars(record: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -34,18 +34,16 @@ class MetricsLog:
     """Every host keeps the records, and the first writes them."""
 
     def __init__(self, folder: AnyPath, stage: str, resumed_at: int | None) -> None:
-        self._path, self._stage = folder / FILE_NAME, stage
+        self._path, self.stage = folder / FILE_NAME, stage
         self._scratch = TemporaryDirectory() if is_remote(folder) else None
         self._events_folder = Path(self._scratch.name if self._scratch else folder)
         self._events: EventsWriter | None = None
         # Steps after the checkpoint are about to be taken again, and the last line may be cut off.
         lines = self._path.read_text().split("\n")[:-1] if resumed_at is not None else []
-        self.records: list[Json] = [
-            each for each in map(json.loads, lines) if each["step"] <= (resumed_at or 0)
-        ]
+        self.records: list[Json] = [each for each in map(json.loads, lines) if each["step"] <= (resumed_at or 0)]
 
     def add(self, step: int, **figures: Any) -> None:
-        record = {"format_version": FORMAT_VERSION, "stage": self._stage, "step": step, **figures}
+        record = {"format_version": FORMAT_VERSION, "stage": self.stage, "step": step, **figures}
         self.records.append(record)
         if not is_first_host():
             return
@@ -53,15 +51,15 @@ class MetricsLog:
             self._events = EventsWriter(str(self._events_folder / "events"))
             self.flush()
         elif not is_remote(self._path):
-            with self._path.open("a") as file:
-                file.write(_line(record))
+            with self._path.open("ab") as file:
+                file.write(as_json_lines([record]))
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in _scalars(record)]
         self._events.write_event(Event(wall_time=time.time(), step=step, summary=Summary(value=values)))
 
     def flush(self) -> None:
         """Call before saving a checkpoint, so that the log reaches as far. An object store cannot append."""
         if self._events is not None:
-            write_bytes(self._path, "".join(map(_line, self.records)).encode())
+            write_bytes(self._path, as_json_lines(self.records))
             self._events.flush()
             for path in self._events_folder.iterdir() if self._scratch else []:
                 write_bytes(self._path.parent / path.name, path.read_bytes())

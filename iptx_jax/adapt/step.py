@@ -34,10 +34,7 @@ def _is_table(name: str) -> bool:
 def training_mask(model: Decoder, trains: str) -> dict[str, bool]:
     """For each parameter, whether it trains. New rows always do, and LoRA is attached only to be trained."""
     return {
-        name: _is_new_rows(name)
-        or "/lora/" in name
-        or trains == "all"
-        or (trains == "embeddings" and _is_table(name))
+        name: _is_new_rows(name) or "/lora/" in name or trains == "all" or (trains == "embeddings" and _is_table(name))
         for name in arrays(model, nnx.Param)
     }
 
@@ -45,10 +42,7 @@ def training_mask(model: Decoder, trains: str) -> dict[str, bool]:
 def rate_factor(stage: Stage, steps: int, step: Any) -> Any:
     """The share of the peak rate at a step counted from 0. It is never zero, so no step is wasted."""
     warmup = max(1, round(stage.warmup * steps))
-    rising, falling = (
-        (step + 1) / warmup,
-        (steps - step) / (steps - warmup + 1) if stage.decay == "linear" else 1,
-    )
+    rising, falling = ((step + 1) / warmup, (steps - step) / (steps - warmup + 1) if stage.decay == "linear" else 1)
     return jnp.minimum(rising, falling)
 
 
@@ -66,9 +60,7 @@ def _optimiser(stage: Stage, steps: int, mask: dict[str, bool]) -> optax.Gradien
     return optax.chain(
         optax.clip_by_global_norm(stage.clip_norm),
         optax.masked(adamw(new_row_rate), {name: _is_new_rows(name) for name in mask}),
-        optax.masked(
-            adamw(stage.learning_rate), {name: on and not _is_new_rows(name) for name, on in mask.items()}
-        ),
+        optax.masked(adamw(stage.learning_rate), {name: on and not _is_new_rows(name) for name, on in mask.items()}),
     )
 
 
@@ -85,9 +77,7 @@ class Trainer:
         shapes = jax.eval_shape(self._start, self.pick_trained(model))
         shardings = jax.tree.map_with_path(self._sharding, shapes)
         self.abstract_state = jax.tree.map(
-            lambda shape, sharding: jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=sharding),
-            shapes,
-            shardings,
+            lambda shape, sharding: jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=sharding), shapes, shardings
         )
         self.start = jax.jit(self._start, out_shardings=shardings)
         self.step = jax.jit(self._step, out_shardings=(shardings, None), donate_argnums=0)
@@ -118,10 +108,7 @@ class Trainer:
 
         def add(total: Any, batch: Batch) -> tuple[Any, None]:
             loss, gradients = jax.tree.map(jnp.add, total, share_of_loss(trained, batch))
-            return (
-                loss,
-                {name: constrain_by_rule(name, gradient) for name, gradient in gradients.items()},
-            ), None
+            return (loss, {name: constrain_by_rule(name, gradient) for name, gradient in gradients.items()}), None
 
         return jax.lax.scan(add, (jnp.zeros(()), jax.tree.map(jnp.zeros_like, trained)), batches)[0]
 

@@ -1,8 +1,14 @@
 """Early stopping, decided from the logged validation scores alone, so that a resumed run decides alike."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from statistics import fmean
 
+import jax
+import jax.numpy as jnp
+
+from iptx_jax.adapt.metrics import MetricsLog
+from iptx_jax.adapt.step import Arrays
 from iptx_jax.corpus.sources import Source
 from iptx_jax.settings import Stage
 from iptx_jax.storage import Json
@@ -29,3 +35,27 @@ def judge(records: Sequence[Json], stage: Stage, sources: Sequence[Source]) -> t
     if worse := harmed(max(history)):
         return best, f"{worse[0]} was more than {stage.keep_tolerance:.1%} worse"
     return best, "the targets stopped improving"
+
+
+@dataclass
+class EarlyStopping:
+    stage: Stage
+    sources: Sequence[Source]
+    log: MetricsLog
+    score: Callable[[Arrays], dict[str, float]]
+    best: Arrays = field(default_factory=dict)  # A copy of what trains, from the best step. Empty if it is off.
+
+    def validate(self, step: int, trained: Arrays) -> bool:
+        """Whether to stop."""
+        self.log.add(step, validation=self.score(trained))
+        if self.best_step == step:
+            self.best = jax.tree.map(jnp.copy, trained)
+        return self.reason is not None
+
+    @property
+    def best_step(self) -> int:
+        return judge(self.log.records, self.stage, self.sources)[0]
+
+    @property
+    def reason(self) -> str | None:
+        return judge(self.log.records, self.stage, self.sources)[1] if self.best else None

@@ -34,9 +34,7 @@ def read_lines(path: Path) -> Iterator[str]:
                     raise UserError(f"{path}, line {number}: not UTF-8 text; save the file as UTF-8")
                 yield line
         except OSError as error:
-            raise UserError(
-                f"{path}, line {number + 1}: cut off or damaged ({error}); get it again"
-            ) from error
+            raise UserError(f"{path}, line {number + 1}: cut off or damaged ({error}); get it again") from error
 
 
 def _is_unicode(text: str) -> bool:
@@ -67,9 +65,7 @@ def as_text(value: Any, where: object) -> str:
     if isinstance(value, bytes):
         value = value.decode(errors="surrogateescape")
     if not isinstance(value, str):
-        raise UserError(
-            f"{where}: expected text, found {type(value).__name__}; name a text column with --column"
-        )
+        raise UserError(f"{where}: expected text, found {type(value).__name__}; name a text column with --column")
     if not _is_unicode(value):
         raise UserError(f"{where}: the text is not valid Unicode; mend or remove it")
     return value

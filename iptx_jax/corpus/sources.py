@@ -53,11 +53,7 @@ class Source:
             yield batch
 
     def stored_bytes(self) -> int:
-        return (
-            sum(path.stat().st_size for path in self.files)
-            if self.files
-            else tfds.stored_bytes(self.location)
-        )
+        return sum(path.stat().st_size for path in self.files) if self.files else tfds.stored_bytes(self.location)
 
     def parts(self) -> list["Source"]:
         """The source in consecutive pieces that can be read apart. One file is never divided."""
@@ -79,8 +75,7 @@ def _files_in_folder(folder: Path) -> list[Path]:
     visible = [
         path
         for path in sorted(folder.rglob("*"))
-        if path.is_file()
-        and not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
+        if path.is_file() and not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
     ]
     unknown = {path for path in visible if formats.format_suffix(path) not in formats.READERS}
     if unknown and len(unknown) < len(visible):
@@ -96,9 +91,7 @@ def _find_files(location: str) -> tuple[Path, ...]:
         raise UserError(f"no file matches '{location}'; check the path")
     files = [file for match in matches for file in (_files_in_folder(match) if match.is_dir() else [match])]
     if not files:
-        raise UserError(
-            f"{location} holds no file of a known type; name the files with a glob, such as 'DIR/*'"
-        )
+        raise UserError(f"{location} holds no file of a known type; name the files with a glob, such as 'DIR/*'")
     return tuple(dict.fromkeys(files))
 
 
@@ -117,9 +110,7 @@ def open_sources(
     sources = []
     for name, location in {**data, **keep}.items():
         if not re.fullmatch(r"[^\s./\\=]+", name):
-            raise UserError(
-                f"source name '{name}' is empty or has a space, dot or slash; use one such as 'hi'"
-            )
+            raise UserError(f"source name '{name}' is empty or has a space, dot or slash; use one such as 'hi'")
         weight = weights.get(name, 1.0)
         check_range(f"the weight of '{name}'", weight, 0.001, 1000)
         files = () if str(location).startswith(tfds.PREFIX) else _find_files(str(location))

@@ -33,9 +33,7 @@ class Score:
 @partial(jax.jit, static_argnums=2, out_shardings=P())
 def sum_scores(model: Decoder, batches: Batch, layout: Layout) -> jax.Array:
     """The total loss, and the total probability of new rows, over micro-batches."""
-    return jax.lax.map(lambda batch: jnp.stack(token_scores(model, batch, layout)).sum((1, 2)), batches).sum(
-        0
-    )
+    return jax.lax.map(lambda batch: jnp.stack(token_scores(model, batch, layout)).sum((1, 2)), batches).sum(0)
 
 
 def _windows(documents: Iterable[list[int]], start_id: int, length: int) -> Iterator[np.ndarray]:
@@ -84,6 +82,4 @@ def measure(model: Decoder, tokenizer: Tokenizer, texts: list[str], layout: Layo
         batch = distribute(partial(_as_batch, rows[first : first + size], length), (1, size, length), layout)
         sums += np.asarray(sum_scores(model, batch, layout))
     size_in_bytes, tokens = sum(len(text.encode()) for text in texts), sum(map(len, documents))
-    return Score(
-        float(sums[0]) / math.log(2) / size_in_bytes, size_in_bytes, tokens, float(sums[1]) / max(1, tokens)
-    )
+    return Score(float(sums[0]) / math.log(2) / size_in_bytes, size_in_bytes, tokens, float(sums[1]) / max(1, tokens))

@@ -37,9 +37,7 @@ def hugging_face_tensors(model: Decoder, base: Path, dtype: str) -> Iterator[tup
     for name, placement in placements.items():
         for index, theirs in np.ndenumerate(placement.tensors):
             parts = waiting[str(theirs)]
-            parts[placement.part] = np.asarray(
-                _fetch(ours[name], index, "float32" if name in buffers else dtype)
-            )
+            parts[placement.part] = np.asarray(_fetch(ours[name], index, "float32" if name in buffers else dtype))
             if len(parts) == placement.parts:
                 tensor = np.concatenate([part for _, part in sorted(waiting.pop(str(theirs)).items())], -1)
                 # safetensors would write a transposed view's memory as it lies.
@@ -69,10 +67,7 @@ def _write_weights(tensors: Iterator[tuple[str, np.ndarray]], out: Path) -> None
         files = ["model.safetensors"]
     else:
         weight_map = {name: file for file, names in zip(files, shards, strict=True) for name in names}
-        write_json(
-            out / "model.safetensors.index.json",
-            {"metadata": {"total_size": total}, "weight_map": weight_map},
-        )
+        write_json(out / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": weight_map})
     for index, file in enumerate(files):
         (out / f"{index}.partial").rename(out / file)
 
@@ -90,12 +85,7 @@ def write_model(model: Decoder, base: Path, tokenizer: Path, dtype: str, out: Pa
     config.pop("tokenizer_class", None)
     rows = model.embedding.size
     # transformers 4 reads torch_dtype, and 5 reads dtype.
-    config |= {
-        "vocab_size": rows,
-        "tie_word_embeddings": model.spec.tied,
-        "dtype": dtype,
-        "torch_dtype": dtype,
-    }
+    config |= {"vocab_size": rows, "tie_word_embeddings": model.spec.tied, "dtype": dtype, "torch_dtype": dtype}
     write_json(out / "config.json", config)
     copy_files(("generation_config.json",), base, out)
     copy_files(TOKENIZER_FILES, tokenizer, out)

@@ -42,11 +42,7 @@ class Attention(nnx.Module):
         self.key_norm = Norm(spec, spec.head_width) if spec.qk_norm else None
 
     def __call__(
-        self,
-        x_BLD: jax.Array,
-        positions_BL: jax.Array,
-        turn: tuple[jax.Array, jax.Array] | None,
-        compute: Compute,
+        self, x_BLD: jax.Array, positions_BL: jax.Array, turn: tuple[jax.Array, jax.Array] | None, compute: Compute
     ) -> jax.Array:
         heads = (*x_BLD.shape[:2], -1, self.head_width)
         q, k, v = (projection(x_BLD).reshape(heads) for projection in (self.query, self.key, self.value))

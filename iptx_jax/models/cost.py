@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import dataclass
+from functools import cache
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +33,7 @@ ACCELERATORS = {
 }
 
 
+@cache
 def peak_flops(dtype: str) -> float:
     """Of all devices: the maker's figure, or for other hardware the rate of one large matrix product."""
     kind = jax.local_devices()[0].device_kind
@@ -51,17 +53,14 @@ def peak_flops(dtype: str) -> float:
 def training_flops(model: Decoder, trained: set[str], seq_len: int) -> float:
     """For one token: what the mathematics needs, without rematerialisation or masked attention."""
     spec, head = model.spec, "embedding/" if model.spec.tied else "head/"
-    head_trains_by_lora = any(name.startswith(head + "lora") for name in trained)
+    if head + "lora/first" in trained:  # It is trained through the whole head's gradient.
+        trained = trained | {head + "weight"}
     flops = 0.0
     for name, array in arrays(model).items():
-        if (
-            name.endswith("kernel")
-            or name in (head + "weight", head + "new")
-            or (name.startswith("layers") and "/lora/" in name)
-        ):
+        in_projection = name.startswith("layers/") and name.endswith(("kernel", "lora/first", "lora/second"))
+        if in_projection or name in (head + "weight", head + "new"):
             share = spec.routing.active / spec.routing.experts if spec.routing and "/experts/" in name else 1
-            has_gradient = name in trained or (name == head + "weight" and head_trains_by_lora)
-            flops += (6 if has_gradient else 4) * math.prod(array.shape) * share
+            flops += (6 if name in trained else 4) * math.prod(array.shape) * share
     reaches = [min(seq_len / 2, kind.window or seq_len) for kind in spec.layers if kind.mixer == "attention"]
     return flops + 12 * sum(reaches) * spec.heads * spec.head_width
 
@@ -75,9 +74,7 @@ def _layer_footprint(spec: Spec, kind: LayerKind, layout: Layout, seq_len: int) 
         activations += 2 * spec.heads * seq_len / tensor
     if spec.routing and kind.feed_forward == "experts":
         # There is room for every token of the expert axis to choose this device's experts.
-        activations += (
-            expert * spec.routing.active * (4 * spec.width + 6 * spec.routing.hidden_width / tensor)
-        )
+        activations += expert * spec.routing.active * (4 * spec.width + 6 * spec.routing.hidden_width / tensor)
         weights += 3 * spec.routing.experts / expert * spec.width * spec.routing.hidden_width / tensor
     else:
         activations += 6 * spec.hidden_width / tensor
@@ -89,9 +86,7 @@ def working_memory(model: Decoder, trained: set[str], layout: Layout, batch_size
     """An estimate of the bytes on one device beyond weights, gradients and moments."""
     spec, size = model.spec, jnp.dtype(layout.compute.dtype).itemsize
     tokens = layout.micro_batches(batch_size, seq_len)[1] // batch_shards(layout.mesh) * seq_len
-    activations, weights = zip(
-        *(_layer_footprint(spec, kind, layout, seq_len) for kind in spec.layers), strict=True
-    )
+    activations, weights = zip(*(_layer_footprint(spec, kind, layout, seq_len) for kind in spec.layers), strict=True)
     saved = len(spec.layers) * spec.width + max(activations) if layout.compute.remat else sum(activations)
     body_trains = any(name.startswith("layers") and name.endswith("kernel") for name in trained)
     layers = tokens * saved * size + max(weights) * (size + 4 * body_trains)

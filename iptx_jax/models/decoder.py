@@ -19,9 +19,7 @@ from iptx_jax.models.table import Table
 class Layer(nnx.Module):
     def __init__(self, spec: Spec, kind: LayerKind, rngs: nnx.Rngs) -> None:
         self.mixer_norm = Norm(spec, spec.width)
-        self.mixer = (
-            Attention(spec, kind.window, rngs) if kind.mixer == "attention" else ShortConvolution(spec, rngs)
-        )
+        self.mixer = Attention(spec, kind.window, rngs) if kind.mixer == "attention" else ShortConvolution(spec, rngs)
         self.feed_forward_norm = Norm(spec, spec.width)
         self.feed_forward = (
             Experts(spec.width, spec.routing, rngs)
@@ -31,11 +29,10 @@ class Layer(nnx.Module):
 
     def __call__(self, x_BLD: jax.Array, positions_BL: jax.Array, turn: Any, compute: Compute) -> jax.Array:
         y = self.mixer_norm(x_BLD)
-        y = (
-            self.mixer(y, positions_BL, turn, compute)
-            if isinstance(self.mixer, Attention)
-            else self.mixer(y, positions_BL)
-        )
+        if isinstance(self.mixer, Attention):
+            y = self.mixer(y, positions_BL, turn, compute)
+        else:
+            y = self.mixer(y, positions_BL)
         x_BLD = constrain(x_BLD + y, BATCH)
         y = self.feed_forward_norm(x_BLD)
         y = self.feed_forward(y, compute) if isinstance(self.feed_forward, Experts) else self.feed_forward(y)
@@ -95,5 +92,8 @@ def arrays(model: Decoder, kind: type = nnx.Variable) -> dict[str, Any]:
 def with_arrays(model: Decoder, replacements: Mapping[str, Any]) -> Decoder:
     """A copy of the model with some of its arrays replaced."""
     graph, state = nnx.split(model)
-    replace = lambda path, old: old.replace(replacements.get(_name(path), old.get_value()))  # noqa: E731
+
+    def replace(path: tuple[Any, ...], variable: Any) -> Any:
+        return variable.replace(replacements.get(_name(path), variable.get_value()))
+
     return nnx.merge(graph, nnx.map_state(replace, state))

@@ -32,12 +32,7 @@ def _route(routing: Routing, scores_BLE: jax.Array, bias_E: jax.Array) -> tuple[
 
 
 def _apply_experts(
-    routing: Routing,
-    compute: Compute,
-    x_BLD: jax.Array,
-    scores_BLE: jax.Array,
-    bias_E: jax.Array,
-    *weights: jax.Array,
+    routing: Routing, compute: Compute, x_BLD: jax.Array, scores_BLE: jax.Array, bias_E: jax.Array, *weights: jax.Array
 ) -> jax.Array:
     """On one device: applies its experts to the tokens of its whole expert axis, and hands the sums back."""
     gate, up, down = weights
@@ -52,9 +47,7 @@ def _apply_experts(
 
     def multiply(x: jax.Array, matrices: jax.Array) -> jax.Array:
         # Masked on both sides, because a kernel leaves others' rows undefined in its gradient too.
-        return jnp.where(
-            ours_M1, kernels.grouped_product(jnp.where(ours_M1, x, 0), matrices, sizes_E, compute), 0
-        )
+        return jnp.where(ours_M1, kernels.grouped_product(jnp.where(ours_M1, x, 0), matrices, sizes_E, compute), 0)
 
     x_MD = _permute(jnp.repeat(x_BLD.reshape(-1, x_BLD.shape[-1]), chosen_BLA.shape[-1], 0), order, inverse)
     y_MD = _permute(multiply(jax.nn.silu(multiply(x_MD, gate)) * multiply(x_MD, up), down), inverse, order)

@@ -91,9 +91,7 @@ def _rotary_spec(config: Json, **differences: Any) -> Spec:
 
 def _llama(config: Json) -> Spec:
     bias = config.get("attention_bias", False)
-    return _rotary_spec(
-        config, qkv_bias=bias, output_bias=bias, feed_forward_bias=config.get("mlp_bias", False)
-    )
+    return _rotary_spec(config, qkv_bias=bias, output_bias=bias, feed_forward_bias=config.get("mlp_bias", False))
 
 
 def _mistral(config: Json) -> Spec:
@@ -123,19 +121,14 @@ def _qwen3(config: Json) -> Spec:
 def _lfm2_spec(config: Json, hidden_width: int, dense_layers: int, routing: Routing | None) -> Spec:
     layers = range(config["num_hidden_layers"])
     attending = layers if config.get("full_attn_idxs") is None else config["full_attn_idxs"]
-    kinds = config.get("layer_types") or [
-        "full_attention" if layer in attending else "conv" for layer in layers
-    ]
+    kinds = config.get("layer_types") or ["full_attention" if layer in attending else "conv" for layer in layers]
     if unknown := set(kinds) - {"full_attention", "conv"}:
         raise ValueError(f"layer type {min(unknown)!r} is not supported")
     return _rotary_spec(
         config,
         hidden_width=hidden_width,
         layers=tuple(
-            LayerKind(
-                "convolution" if kind == "conv" else "attention",
-                "swiglu" if layer < dense_layers else "experts",
-            )
+            LayerKind("convolution" if kind == "conv" else "attention", "swiglu" if layer < dense_layers else "experts")
             for layer, kind in enumerate(kinds)
         ),
         tied=config.get("tie_embedding", config.get("tie_word_embeddings", True)),

@@ -85,9 +85,7 @@ class Taps(nnx.Module):
         newest_first = self.weight[...][:, 0, ::-1].T.astype(x_BLD.dtype)
         y_BLD = x_BLD * newest_first[0]
         for back in range(1, len(newest_first)):
-            y_BLD += (
-                jnp.where(positions_BL[..., None] >= back, jnp.roll(x_BLD, back, 1), 0) * newest_first[back]
-            )
+            y_BLD += jnp.where(positions_BL[..., None] >= back, jnp.roll(x_BLD, back, 1), 0) * newest_first[back]
         return y_BLD if self.bias is None else y_BLD + self.bias[...].astype(x_BLD.dtype)
 
 

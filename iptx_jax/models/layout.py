@@ -50,10 +50,7 @@ def choose_layout(hardware: Hardware, spec: Spec, mesh: Any = None, platform: st
     _reuse_freed_memory()
     mesh, platform = mesh or make_mesh(hardware.mesh), platform or jax.default_backend()
     cpu = platform == "cpu"
-    divided = [
-        ("tensor", "key and value heads", spec.kv_heads),
-        ("tensor", "hidden units", spec.hidden_width),
-    ]
+    divided = [("tensor", "key and value heads", spec.kv_heads), ("tensor", "hidden units", spec.hidden_width)]
     divided += [("tensor", "channels", spec.width)]
     if spec.routing:
         divided += [
@@ -62,18 +59,14 @@ def choose_layout(hardware: Hardware, spec: Spec, mesh: Any = None, platform: st
         ]
     for axis, what, count in divided:
         if count % mesh.shape[axis]:
-            raise UserError(
-                f"mesh.{axis} is {mesh.shape[axis]}, but the model has {count} {what}; choose a divisor"
-            )
+            raise UserError(f"mesh.{axis} is {mesh.shape[axis]}, but the model has {count} {what}; choose a divisor")
     remat = not cpu if hardware.remat is None else hardware.remat
     kernels = "plain" if cpu or hardware.kernels == "plain" else platform
     if kernels == "gpu" and jax.default_backend() == "gpu" and not find_spec("tokamax"):
         say("Using plain kernels. For flash attention and grouped products, install the `gpu` extra.")
         kernels = "plain"
     compute = Compute(
-        dtype=("float32" if cpu else "bfloat16")
-        if hardware.compute_dtype == "auto"
-        else hardware.compute_dtype,
+        dtype=("float32" if cpu else "bfloat16") if hardware.compute_dtype == "auto" else hardware.compute_dtype,
         remat=remat,
         unroll=cpu and not remat,
         kernels=kernels,

@@ -29,9 +29,7 @@ def weight_files(folder: Path) -> list[Path]:
     if (folder / "model.safetensors").exists():
         return [folder / "model.safetensors"]
     if not (index := folder / "model.safetensors.index.json").exists():
-        raise UserError(
-            f"{folder} has no model.safetensors, and pickles are never loaded; save it as safetensors"
-        )
+        raise UserError(f"{folder} has no model.safetensors, and pickles are never loaded; save it as safetensors")
     return [folder / name for name in sorted(set(json.loads(index.read_text())["weight_map"].values()))]
 
 
@@ -42,9 +40,7 @@ def abstract_model(spec: Spec) -> Decoder:
 def random_model(spec: Spec, mesh: Mesh, seed: int) -> Decoder:
     model = abstract_model(spec)
     shardings = {name: sharding_of(name, array.shape, mesh) for name, array in arrays(model).items()}
-    return with_arrays(
-        model, jax.jit(lambda: arrays(Decoder(spec, nnx.Rngs(seed))), out_shardings=shardings)()
-    )
+    return with_arrays(model, jax.jit(lambda: arrays(Decoder(spec, nnx.Rngs(seed))), out_shardings=shardings)())
 
 
 class Checkpoint:
@@ -77,13 +73,9 @@ class Checkpoint:
             placement = self._placements[name]
             *inputs, outputs = array.shape[placement.tensors.ndim :]
             shape = [*inputs, outputs * placement.parts]
-            wanted |= dict.fromkeys(
-                placement.tensors.ravel().tolist(), shape[::-1] if placement.transposed else shape
-            )
+            wanted |= dict.fromkeys(placement.tensors.ravel().tolist(), shape[::-1] if placement.transposed else shape)
         if unused := self._tensors.keys() - wanted.keys():
-            raise UserError(
-                f"{self.folder}: tensor {min(unused)} is not supported; choose a model without it"
-            )
+            raise UserError(f"{self.folder}: tensor {min(unused)} is not supported; choose a model without it")
         for name, shape in wanted.items():
             if name not in self._tensors:
                 raise UserError(f"{self.folder}: tensor {name} is missing; download or save the model again")
@@ -132,7 +124,5 @@ def _open_tensors(folder: Path, family: Family) -> dict[str, Any]:
             raise UserError(f"{path} is damaged ({error}); download or save the model again") from error
         for name in file.keys():  # noqa: SIM118
             if not _DERIVED.fullmatch(name):
-                tensors[name if name.startswith((prefix, "lm_head.")) else prefix + name] = file.get_slice(
-                    name
-                )
+                tensors[name if name.startswith((prefix, "lm_head.")) else prefix + name] = file.get_slice(name)
     return tensors

@@ -28,9 +28,7 @@ def place(name: str, family: Family, spec: Spec) -> Placement:
     template, layers = family.layer_prefix + theirs + suffix, spec.groups[int(path[1])]
     if spec.routing and "{expert}" in template:
         experts = range(spec.routing.experts)
-        tensors = np.array(
-            [[template.format(layer=layer, expert=expert) for expert in experts] for layer in layers]
-        )
+        tensors = np.array([[template.format(layer=layer, expert=expert) for expert in experts] for layer in layers])
     else:
         tensors = np.array([template.format(layer=layer) for layer in layers])
     sharing = [ours for ours, other in family.layer_names.items() if other == theirs]

@@ -41,9 +41,7 @@ def partition(name: str, shape: tuple[int, ...], mesh: Any) -> P:
         fsdp = (*fsdp, "tensor")
     while fsdp:
         ways = math.prod(mesh.shape[axis] for axis in fsdp)
-        if free := [
-            index for index in range(first, len(shape)) if not axes[index] and shape[index] % ways == 0
-        ]:
+        if free := [index for index in range(first, len(shape)) if not axes[index] and shape[index] % ways == 0]:
             axes[max(free, key=shape.__getitem__)] = fsdp
             break
         fsdp = fsdp[:-1]

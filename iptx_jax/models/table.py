@@ -27,9 +27,7 @@ class Table(nnx.Module):
     def parts(self, dtype: str) -> tuple[jax.Array, ...]:
         """Apart, so that old rows cost no gradient while only new ones train, and whole on every device."""
         old = self.weight[...] if self.lora is None else self.lora.added_to(self.weight[...])
-        return tuple(
-            constrain(part.astype(dtype)) for part in ([old] if self.new is None else [old, self.new[...]])
-        )
+        return tuple(constrain(part.astype(dtype)) for part in ([old] if self.new is None else [old, self.new[...]]))
 
     def rows(self, ids: jax.Array) -> jax.Array:
         return ids if self.row_of_id is None else self.row_of_id[...][ids]
@@ -45,8 +43,4 @@ class Table(nnx.Module):
 def take_rows(parts: tuple[jax.Array, ...], rows: jax.Array) -> jax.Array:
     old, *new = parts
     taken = old[jnp.minimum(rows, len(old) - 1)]
-    return (
-        jnp.where((rows < len(old))[..., None], taken, new[0][jnp.maximum(rows - len(old), 0)])
-        if new
-        else taken
-    )
+    return jnp.where((rows < len(old))[..., None], taken, new[0][jnp.maximum(rows - len(old), 0)]) if new else taken

@@ -1,5 +1,6 @@
 """What each vocabulary size saves and costs, and which to choose."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,12 +50,8 @@ def trace_curve(growth: Growth, base_tokens: Sequence[int], folder: Path) -> lis
     curve = []
     for token, parts in reversed(new_token_parts(growth.base, growth.vocabulary).items()):
         if (size := token + 1 - old_size) in sizes:
-            ratios = dict(
-                zip(names, (np.array(base_tokens) / uses[: token + 1].sum(0)).tolist(), strict=True)
-            )
-            curve.append(
-                CurvePoint(size, row_bytes and size * row_bytes / 1e6, int(uses[token].sum()), ratios)
-            )
+            ratios = dict(zip(names, (np.array(base_tokens) / uses[: token + 1].sum(0)).tolist(), strict=True))
+            curve.append(CurvePoint(size, row_bytes and size * row_bytes / 1e6, int(uses[token].sum()), ratios))
         for part in parts:
             uses[part] += uses[token]
     return curve[::-1]
@@ -68,18 +65,17 @@ def advise(curve: Sequence[CurvePoint], targets: Sequence[Source]) -> Advice:
 
     if not curve:
         return Advice(0, "the text has no pair that is frequent enough to merge")
-    chosen, limit = curve[0], "it is the largest size tried"
-    for point in curve[1:]:
-        if point.last_token_uses < _USES_TO_LEARN:
-            limit = f"further tokens occur under {_USES_TO_LEARN} times in this text"
-            break
-        gain = 1 - np.min(tokens_left(point) / tokens_left(chosen))
-        if gain >= _DOUBLING_SAVING:
-            chosen, limit = point, "it is the largest size tried"
-        else:
-            limit = f"a larger size saves under {_DOUBLING_SAVING:.0%} more"
-    saved = 1 - tokens_left(chosen)
-    if saved.max() < _WORTHWHILE_SAVING:
-        return Advice(0, f"{chosen.new_tokens:,} new tokens would save only {saved.max():.0%}, and {limit}")
-    savings = ", ".join(f"{share:.0%} in {source.name}" for source, share in zip(targets, saved, strict=True))
-    return Advice(chosen.new_tokens, f"that saves {savings}, and {limit}")
+    trainable = [curve[0], *itertools.takewhile(lambda point: point.last_token_uses >= _USES_TO_LEARN, curve[1:])]
+    largest = trainable[-1]
+    limit = "the largest size tried" if largest is curve[-1] else "the most that this text can train"
+    if (saved := 1 - tokens_left(largest).min()) < _WORTHWHILE_SAVING:
+        return Advice(0, f"even {largest.new_tokens:,} new tokens, {limit}, would save only {saved:.0%}")
+    chosen = next(point for point in trainable if 1 - tokens_left(point).min() >= _WORTHWHILE_SAVING)
+    for point in trainable:
+        if 1 - np.min(tokens_left(point) / tokens_left(chosen)) >= _DOUBLING_SAVING:
+            chosen = point
+    savings = ", ".join(
+        f"{1 - left:.0%} in {each.name}" for each, left in zip(targets, tokens_left(chosen), strict=True)
+    )
+    why = f"it is {limit}" if chosen is largest else f"a larger size saves under {_DOUBLING_SAVING:.0%} more"
+    return Advice(chosen.new_tokens, f"that saves {savings}, and {why}")

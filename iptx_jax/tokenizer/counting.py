@@ -52,14 +52,12 @@ class Counts:
 
     def thin(self, budget: float) -> "Counts":
         """Drops rare strings at random and raises the survivors' counts to match, so sums stay unbiased."""
-        thinned = self
+        thinned, floor = self, self.floor  # The present floor first, for strings added since it was set.
         while thinned.cost > budget:
-            floor = thinned.floor + 1 + thinned.floor // 4
             draws = np.random.default_rng([floor, len(thinned.counts)]).random(len(thinned.counts))
             survives = draws * floor < thinned.counts
-            thinned = Counts(
-                thinned.strings.filter(survives), np.maximum(thinned.counts[survives], floor), floor
-            )
+            thinned = Counts(thinned.strings.filter(survives), np.maximum(thinned.counts[survives], floor), floor)
+            floor += 1 + floor // 4
         return thinned
 
     def slices(self) -> Iterator["Counts"]:
@@ -128,28 +126,19 @@ class Scan:
         """Of the letters in the sample."""
         counts = np.bincount(code_points(np.frombuffer("".join(self.sample).encode(), np.uint8)))
         letters = [point for point in np.flatnonzero(counts) if chr(point).isalpha()]
-        return (
-            counts[[point for point in letters if point < 0x80]].sum() / counts[letters].sum()
-            if letters
-            else 1
-        )
+        return counts[[point for point in letters if point < 0x80]].sum() / counts[letters].sum() if letters else 1
 
 
-def _scan_part(
-    part: Source, seed: int, budget: float, whole_documents: bool
-) -> tuple[Counts, int, list[Any]]:
+def _scan_part(part: Source, seed: int, budget: float, whole_documents: bool) -> tuple[Counts, int, list[Any]]:
     scan, draw = Scan(part, budget), random.Random(seed).random
     for batch in part.batches(_BATCH_CHARACTERS):
-        texts = as_strings(
-            [text[i : i + _LONGEST_CHUNK] for text in batch for i in range(0, len(text), _LONGEST_CHUNK)]
-        )
+        pieces = [text[i : i + _LONGEST_CHUNK] for text in batch for i in range(0, len(text), _LONGEST_CHUNK)]
+        texts = as_strings(pieces)
         if not whole_documents:
             data, _ = string_buffers(texts)
             texts, _ = cut_further(texts, np.flatnonzero((data[1:] == ord(" ")) & (data[:-1] > ord(" "))) + 1)
         lines = (line for text in batch for line in text.split("\n") if line and not line.isspace())
-        scan.add(
-            _tally(texts), sum(map(len, batch)), [(draw(), line[:_SAMPLE_LINE_CHARACTERS]) for line in lines]
-        )
+        scan.add(_tally(texts), sum(map(len, batch)), [(draw(), line[:_SAMPLE_LINE_CHARACTERS]) for line in lines])
     return scan.findings()
 
 
@@ -196,9 +185,7 @@ class WordCounter:
     def words(self, scans: Sequence[Scan], splitter: Splitter) -> list[Counts]:
         """Each source's words under a split rule."""
         totals = [_Total(self._budget) for _ in scans]
-        slices = [
-            (total, part) for total, scan in zip(totals, scans, strict=True) for part in scan.chunks.slices()
-        ]
+        slices = [(total, part) for total, scan in zip(totals, scans, strict=True) for part in scan.chunks.slices()]
         results = self._map(_split_slice, [(part, splitter) for _, part in slices])
         for (total, _), words in zip(slices, results, strict=True):
             total.add(words)

@@ -114,9 +114,7 @@ class WordEncoder:
         if 2 * len(merges) >= len(self._table):
             self._table = np.full((4 << len(merges).bit_length(), 2), _NO_MERGE, np.int64)
             self._merges_seen = 0
-        unseen = [
-            ids[token] for left, right in merges[self._merges_seen :] for token in (left, right, left + right)
-        ]
+        unseen = [ids[token] for left, right in merges[self._merges_seen :] for token in (left, right, left + right)]
         _insert(self._table, np.array(unseen, np.int64).reshape(-1, 3), self._merges_seen)
         if not self.vocabulary.byte_level:
             for token in self.vocabulary.tokens[self._tokens_seen :]:
@@ -141,9 +139,7 @@ class WordEncoder:
         words = self._symbols(strings)
 
         def merge_from(first: int) -> None:
-            _merge_in_place(
-                self._table, words.ids, words.offsets[first : first + _WORDS_PER_TASK + 1], fewest
-            )
+            _merge_in_place(self._table, words.ids, words.offsets[first : first + _WORDS_PER_TASK + 1], fewest)
 
         if len(strings) <= _WORDS_PER_TASK:
             merge_from(0)
@@ -167,6 +163,4 @@ class WordEncoder:
     def histogram(self, words: Counts) -> np.ndarray:
         """How often each token occurs in the counted text."""
         ids, offsets = self.encode(words.strings)
-        return np.bincount(ids, np.repeat(words.counts, np.diff(offsets)), len(self.vocabulary)).astype(
-            np.int64
-        )
+        return np.bincount(ids, np.repeat(words.counts, np.diff(offsets)), len(self.vocabulary)).astype(np.int64)

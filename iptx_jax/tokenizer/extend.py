@@ -87,11 +87,11 @@ def write_extension(
 def _prune(growth: Growth) -> list[str]:
     """Moves the new tokens onto the ids of old ones that the text uses least, and returns those."""
     vocabulary, old_size = growth.vocabulary, len(growth.base)
-    rates = np.zeros(len(vocabulary))
-    for scan, histogram in zip(
-        growth.scans, map(WordEncoder(vocabulary).histogram, growth.words), strict=True
-    ):
+    rates, encoder = np.zeros(len(vocabulary)), WordEncoder(vocabulary)
+    for scan, histogram in zip(growth.scans, map(encoder.histogram, growth.words), strict=True):
         rates += histogram / scan.characters
+    listed = [growth.base_splitter.normalise(term.term) for term in growth.terms if term.status != "cut"]
+    rates[encoder.encode(as_strings(listed + [" " + term for term in listed])).ids] = np.inf
     leaves = pruning.choose_leaves(vocabulary, old_size, rates)
     vocabulary.replace_tokens(dict(zip(leaves, vocabulary.tokens[old_size:], strict=True)))
     return leaves

@@ -9,12 +9,7 @@ from iptx_jax.tokenizer.library import Encoder
 from iptx_jax.tokenizer.vocabulary import Vocabulary, read_tokenizer_json
 
 # vocab.json, merges.txt and tokenizer.model are left behind: they would describe the old vocabulary.
-_COPIED = (
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates",
-)
+_COPIED = ("special_tokens_map.json", "chat_template.jinja", "chat_template.json", "additional_chat_templates")
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "expansion.json", *_COPIED)
 
 # What transformers' tokenizer classes supply when the files name no special tokens.
@@ -28,9 +23,7 @@ _ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
 
 def _tokenizer_config(folder: Path, added: Json) -> Json:
     config = read_optional_json(folder / "tokenizer_config.json")
-    kind = config.get("tokenizer_class") or read_optional_json(folder / "config.json").get(
-        "model_type", "gpt2"
-    )
+    kind = config.get("tokenizer_class") or read_optional_json(folder / "config.json").get("model_type", "gpt2")
     implied = _IMPLIED_TOKENS.get(kind.lower().partition("tokenizer")[0], {})
     named = read_optional_json(folder / "special_tokens_map.json")
     return {key: token for key, token in implied.items() if token in added and key not in named} | config
@@ -81,8 +74,6 @@ class Tokenizer(Encoder):
         starts = [first if first != plain else None, end_of_text, named("bos"), named("eos")]
         ends = [end_of_text, named("eos"), named("bos")]
         if all(end is None for end in ends):
-            raise UserError(
-                f"{folder} names no end-of-text token; set eos_token in its tokenizer_config.json"
-            )
+            raise UserError(f"{folder} names no end-of-text token; set eos_token in its tokenizer_config.json")
         self.start_id: int = next(token for token in starts if token is not None)
         self.end_id: int = next(token for token in ends if token is not None)

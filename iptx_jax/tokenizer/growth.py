@@ -37,35 +37,34 @@ class Growth:
         self.base_splitter = Splitter(self.base)
         listed = terms.read_terms(settings.terms) if settings.terms else []
         self.notes: list[str] = []
+        self.terms: list[terms.TermStatus] = []
         self._counter = WordCounter(sources, settings.memory_gb)
         self.scans = self._counter.scan()
 
-        samples = [scan.sample for scan in self.scans if not scan.source.kept] + (
-            [random.Random(0).sample(listed, len(listed))] if listed else []
-        )
+        samples = [scan.sample for scan in self.scans if not scan.source.kept]
+        if listed:
+            samples.append(random.Random(0).sample(listed, len(listed)))  # Shuffled, as the others are.
         self.split = rules.choose_split(self.base, settings.split, samples, runtime_obstacle(folder))
         self.vocabulary = rules.with_pre_tokenizer(self.base, self.split.pre_tokenizer)
-        splitter = Splitter(self.vocabulary)
-        phrase_splitter = Splitter(self.vocabulary, default_cuts="phrases")
-        self.words = self.single_words = self._counter.words(self.scans, splitter)
+        self.words = self.single_words = self._counter.words(self.scans, Splitter(self.vocabulary))
+        self._grow(listed)
 
-        phrases = self.split.rule == "phrases"
+    def _grow(self, listed: list[str]) -> None:
+        phrases, phrase_splitter = self.split.rule == "phrases", Splitter(self.vocabulary, default_cuts="phrases")
         if phrases:
             terms.reach_lookup_words(self.vocabulary, phrase_splitter)
-        self.terms = terms.add_terms(self.vocabulary, listed, phrases) if listed else []
-        if settings.new_tokens is not None and self._room < 0:
-            self.notes.append(
-                f"The terms and lookup-only words alone take {-self._room:,} tokens more than asked."
-            )
+        if listed:
+            self.terms += terms.add_terms(self.vocabulary, listed, phrases)
+        if self.settings.new_tokens is not None and self._room < 0:
+            self.notes.append(f"The terms and lookup-only words alone take {-self._room:,} tokens more than asked.")
         if phrases:
             self._learn(int(self._room * _WORD_SHARE), last=False)
             self.words = self._counter.words(self._counter.scan(whole_documents=True), phrase_splitter)
         self._learn(self._room, last=True)
-        for source, words in zip(sources, self.words, strict=True):
+        for scan, words in zip(self.scans, self.words, strict=True):
             if words.floor > 1:
-                self.notes.append(
-                    f"{source.name}: to fit --memory-gb, words seen under {words.floor} times were sampled."
-                )
+                note = f"To fit --memory-gb, words seen under {words.floor} times in {scan.source.name} were sampled."
+                self.notes.append(note)
 
     @property
     def _room(self) -> int:
@@ -84,9 +83,7 @@ class Growth:
             reasons = ", ".join(f"{count:,} {reason}" for reason, count in outcome.refused.most_common())
             self.notes.append(f"Merges refused: {reasons}.")
         if outcome.rarest and outcome.rarest < _FEW_USES:
-            self.notes.append(
-                f"The rarest merge was seen {outcome.rarest} times, too few to train; add text."
-            )
+            self.notes.append(f"The rarest merge was seen {outcome.rarest} times, too few to train; add text.")
 
     @cached_property
     def base_encoder(self) -> WordEncoder:
@@ -94,7 +91,5 @@ class Growth:
 
     def base_tokens(self) -> list[int]:
         """For each source, its length under the base tokenizer."""
-        words = (
-            self.words if self.split.rule == "keep" else self._counter.words(self.scans, self.base_splitter)
-        )
+        words = self.words if self.split.rule == "keep" else self._counter.words(self.scans, self.base_splitter)
         return [int(self.base_encoder.histogram(part).sum()) for part in words]

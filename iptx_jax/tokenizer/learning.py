@@ -38,9 +38,7 @@ def weigh_words(scans: Sequence[Scan], words: Sequence[Counts]) -> tuple[pa.Arra
     A score is a rate a character, summed over sources, so a small corpus weighs as much as a large one.
     """
     distinct = pa.concat_arrays([part.strings for part in words]).dictionary_encode()
-    rows_by_source = np.split(
-        distinct.indices.to_numpy(), np.cumsum([len(part.counts) for part in words])[:-1]
-    )
+    rows_by_source = np.split(distinct.indices.to_numpy(), np.cumsum([len(part.counts) for part in words])[:-1])
     weights = np.zeros((len(distinct.dictionary), 3), np.int64)
     for scan, part, rows in zip(scans, words, rows_by_source, strict=True):
         peers = [other.source.weight for other in scans if other.source.kept == scan.source.kept]
@@ -96,11 +94,7 @@ def _missing_characters(
 
 
 def learn(
-    vocabulary: Vocabulary,
-    scans: Sequence[Scan],
-    words: Sequence[Counts],
-    budget: int,
-    settings: TokenizerSettings,
+    vocabulary: Vocabulary, scans: Sequence[Scan], words: Sequence[Counts], budget: int, settings: TokenizerSettings
 ) -> Outcome:
     """Adds up to `budget` tokens to the vocabulary, the most useful first."""
     strings, weights = weigh_words(scans, words)
@@ -115,9 +109,7 @@ def learn(
     final_size = len(vocabulary) + budget
     while len(vocabulary) < final_size:
         pair = loop.pop_best()
-        while (
-            waiting and len(vocabulary) < final_size and (not pair or characters[waiting[-1]] >= pair.score)
-        ):
+        while waiting and len(vocabulary) < final_size and (not pair or characters[waiting[-1]] >= pair.score):
             vocabulary.add_token(waiting.pop())
         if len(vocabulary) == final_size:
             break

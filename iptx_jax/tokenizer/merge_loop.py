@@ -87,7 +87,7 @@ def _index_pairs(
     slots = np.full(2 * len(starts), _NONE, np.int32)  # An open hash table of this call's rows.
     for node in starts:
         key = np.int64(nodes[node, _TOKEN]) << 32 | nodes[nodes[node, _AFTER], _TOKEN]
-        slot = hash_pair(key) * len(slots) >> 31
+        slot = int(hash_pair(key) * len(slots) >> 31)
         while slots[slot] != _NONE and pairs[slots[slot], _KEY] != key:
             slot = (slot or len(slots)) - 1
         if slots[slot] == _NONE:

@@ -22,16 +22,11 @@ def plot_curve(curve: Sequence[CurvePoint], advice: Advice, path: Path) -> None:
     axes.set_xscale("log", base=2)
     axes.minorticks_off()
     ticked = [point for point in curve if point.new_tokens.bit_count() == 1] or curve
-    labels = [
-        f"{point.new_tokens:,}" + (f"\n{point.megabytes:.3g} MB" if point.megabytes else "")
-        for point in ticked
-    ]
+    labels = [f"{point.new_tokens:,}" + (f"\n{point.megabytes:.3g} MB" if point.megabytes else "") for point in ticked]
     axes.set_xticks([point.new_tokens for point in ticked], labels, fontsize=8)
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     verdict = f"Add {advice.new_tokens:,} tokens" if advice.new_tokens else "Expansion is not worth it"
-    axes.set(
-        title=verdict, xlabel="Tokens added, and the memory of their rows at 16 bits", ylabel="Tokens saved"
-    )
+    axes.set(title=verdict, xlabel="Tokens added, and the memory of their rows at 16 bits", ylabel="Tokens saved")
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     if curve:

@@ -64,9 +64,7 @@ def _ceilings(growth: Growth, scan: Scan, tokens: int) -> dict[str, float | None
             if pre_tokenizer is None:
                 ceilings[rule] = None
                 continue
-        splitter = Splitter(
-            rules.with_pre_tokenizer(base, pre_tokenizer), "phrases" if rule == "phrases" else "words"
-        )
+        splitter = Splitter(rules.with_pre_tokenizer(base, pre_tokenizer), "phrases" if rule == "phrases" else "words")
         words = np.array([len(piece.split()) or 1 for piece in splitter.split(lines)[0].to_pylist()])
         ceilings[rule] = tokens / float(np.ceil(words / growth.settings.max_phrase_words).sum())
     return ceilings
@@ -82,9 +80,7 @@ def _fragmented(growth: Growth, words: Counts) -> list[FragmentedWord]:
         word = text.removeprefix(" ")
         if word[:1].isalpha() and len(word) <= growth.settings.max_token_length and _is_lettered(word):
             totals[word] = totals.get(word, 0) + np.array([count, count * length])
-    found = [
-        FragmentedWord(word, int(count), float(tokens / count)) for word, (count, tokens) in totals.items()
-    ]
+    found = [FragmentedWord(word, int(count), float(tokens / count)) for word, (count, tokens) in totals.items()]
     found = [word for word in found if word.count >= _MIN_WORD_COUNT and word.tokens >= 2]
     return sorted(found, key=lambda word: word.count * (1 - word.tokens))[:_FRAGMENTED_WORDS]
 

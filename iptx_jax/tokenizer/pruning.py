@@ -17,12 +17,8 @@ def _parts(vocabulary: Vocabulary) -> dict[int, list[int]]:
         for token in vocabulary.ids
         if len(token) > 1 and token not in vocabulary.added and not vocabulary.is_fallback_byte(token)
     ]
-    ids, offsets = WordEncoder(vocabulary).merge(
-        pa.array(map(vocabulary.raw, tokens), pa.large_binary()), fewest=2
-    )
-    return {
-        vocabulary.ids[token]: ids[offsets[i] : offsets[i + 1]].tolist() for i, token in enumerate(tokens)
-    }
+    ids, offsets = WordEncoder(vocabulary).merge(pa.array(map(vocabulary.raw, tokens), pa.large_binary()), fewest=2)
+    return {vocabulary.ids[token]: ids[offsets[i] : offsets[i + 1]].tolist() for i, token in enumerate(tokens)}
 
 
 def choose_leaves(vocabulary: Vocabulary, old_size: int, usage: np.ndarray) -> list[str]:
@@ -35,9 +31,7 @@ def choose_leaves(vocabulary: Vocabulary, old_size: int, usage: np.ndarray) -> l
     chosen: list[str] = []
     while len(chosen) < wanted:
         if not leaves:
-            raise UserError(
-                f"only {len(chosen):,} old tokens can be pruned; lower --new-tokens or drop --prune"
-            )
+            raise UserError(f"only {len(chosen):,} old tokens can be pruned; lower --new-tokens or drop --prune")
         token = -heapq.heappop(leaves)[1]
         chosen.append(vocabulary.tokens[token])
         for part in parts[token]:

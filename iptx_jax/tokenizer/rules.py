@@ -37,9 +37,7 @@ def marks_to_admit(splitter: Splitter, samples: Iterable[Sequence[str]]) -> str:
         counts = Counter(ord(mark) // _PAGE for mark in regex.findall(r"[^\P{M}\ufe00-\ufe0f]", text))
         pages |= {page for page, count in counts.items() if count >= _MIN_MARK_SHARE * len(text)}
     characters = (chr(page * _PAGE + offset) for page in sorted(pages) for offset in range(_PAGE))
-    return "".join(
-        each for each in characters if unicodedata.category(each)[0] == "M" and splitter.cuts_at(each)
-    )
+    return "".join(each for each in characters if unicodedata.category(each)[0] == "M" and splitter.cuts_at(each))
 
 
 def _as_ranges(marks: str) -> str:
@@ -72,12 +70,7 @@ def _explicit_steps(vocabulary: Vocabulary) -> list[Json]:
     for step in components(vocabulary.pre_tokenizer):
         # With a prefix space, ByteLevel would put one before each word that an earlier step cut.
         if step["type"] == "ByteLevel" and step.get("use_regex", True) and not step["add_prefix_space"]:
-            split = {
-                "type": "Split",
-                "pattern": {"Regex": GPT2_PATTERN},
-                "behavior": "Isolated",
-                "invert": False,
-            }
+            split = {"type": "Split", "pattern": {"Regex": GPT2_PATTERN}, "behavior": "Isolated", "invert": False}
             steps += [split, {**step, "use_regex": False}]
         else:
             steps.append(step)
@@ -127,9 +120,7 @@ def choose_split(
     if rule != "auto":
         return SplitChoice(rule, f"as asked, although {obstacle}" if obstacle else "as asked", rewritten)
     if obstacle:
-        return SplitChoice(
-            "keep", f"the base's rule cuts words at combining marks, but {obstacle}", unchanged
-        )
+        return SplitChoice("keep", f"the base's rule cuts words at combining marks, but {obstacle}", unchanged)
     widened = Splitter(with_pre_tokenizer(vocabulary, rewritten))
     gain = max(len(splitter.cut(*lines)) / len(widened.cut(*lines)) for lines in samples)
     if gain < _MIN_MARK_GAIN:

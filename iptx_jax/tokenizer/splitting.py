@@ -57,11 +57,7 @@ def _cut_pattern(step: Json) -> str | None:
             return r"\p{N}" if step["individual_digits"] else r"\p{N}+"
         case {"type": "Punctuation", "behavior": "Isolated" | "Contiguous"}:
             return r"[\p{P}$+<=>^`|~]" + ("+" if step["behavior"] == "Contiguous" else "")
-        case {"type": "Split", "behavior": "Isolated"} | {
-            "type": "Split",
-            "behavior": "Removed",
-            "invert": True,
-        }:
+        case {"type": "Split", "behavior": "Isolated"} | {"type": "Split", "behavior": "Removed", "invert": True}:
             return pattern_of(step)
     raise _unsupported(step)
 
@@ -85,9 +81,7 @@ class Splitter:
         normalisers = components(vocabulary.content.get("normalizer"))
         steps = components(vocabulary.pre_tokenizer)
         self._adds_space = any(
-            step["type"] == "Prepend"
-            or step.get("prepend_scheme", "never") != "never"
-            or step.get("add_prefix_space")
+            step["type"] == "Prepend" or step.get("prepend_scheme", "never") != "never" or step.get("add_prefix_space")
             for step in normalisers + steps
         )
         self._normalisers = [

@@ -90,9 +90,7 @@ class Vocabulary:
             self.ids[successor] = self.ids.pop(removed)
             self.tokens[self.ids[successor]] = successor
         del self.tokens[len(self.tokens) - len(replacements) :]
-        self.merges = [
-            (a, b) for a, b in self.merges if a in self.ids and b in self.ids and a + b in self.ids
-        ]
+        self.merges = [(a, b) for a, b in self.merges if a in self.ids and b in self.ids and a + b in self.ids]
 
     def to_json(self) -> Json:
         vocab = {token: index for index, token in enumerate(self.tokens) if token}
@@ -112,14 +110,10 @@ def _model_type(model: Json) -> str:
 def read_tokenizer_json(folder: Path) -> Json:
     path = folder / "tokenizer.json"
     if not path.exists():
-        raise UserError(
-            f"{path} is missing; write it with AutoTokenizer.from_pretrained(...).save_pretrained(...)"
-        )
+        raise UserError(f"{path} is missing; write it with AutoTokenizer.from_pretrained(...).save_pretrained(...)")
     content = read_json(path)
     if content.get("version") != "1.0":
-        raise UserError(
-            f"{path} is not in the 1.0 file form, which transformers reads; use the model's original"
-        )
+        raise UserError(f"{path} is not in the 1.0 file form, which transformers reads; use the model's original")
     return content
 
 
@@ -133,7 +127,5 @@ def read_vocabulary(folder: Path) -> Vocabulary:
             raise UserError(f"{path} sets {key}, which is not supported; choose a model without it")
     vocabulary = Vocabulary(content)
     if not vocabulary.byte_level and not model.get("byte_fallback"):
-        raise UserError(
-            f"{path} is BPE with neither byte-level symbols nor byte fallback; choose a model with one"
-        )
+        raise UserError(f"{path} is BPE with neither byte-level symbols nor byte fallback; choose a model with one")
     return vocabulary

@@ -25,9 +25,7 @@ def attend(
     return on_each_device(kernel, (heads, heads, heads, P(BATCH)), heads)(q, k, v, positions_BL)
 
 
-def grouped_product(
-    x_MD: jax.Array, weights_EDF: jax.Array, sizes_E: jax.Array, compute: Compute
-) -> jax.Array:
+def grouped_product(x_MD: jax.Array, weights_EDF: jax.Array, sizes_E: jax.Array, compute: Compute) -> jax.Array:
     """Multiplies consecutive groups of rows, each by its own matrix. Rows after the last are undefined."""
     tuned = _tuned(compute)
     return (tuned if tuned and tuned.suits_product(x_MD, weights_EDF) else plain).grouped_product(

@@ -19,9 +19,7 @@ def suits_attention(q_BLHK: jax.Array) -> bool:
     return q_BLHK.shape[1] % _BLOCK == 0
 
 
-def attend(
-    q: jax.Array, k: jax.Array, v: jax.Array, positions_BL: jax.Array, window: int | None
-) -> jax.Array:
+def attend(q: jax.Array, k: jax.Array, v: jax.Array, positions_BL: jax.Array, window: int | None) -> jax.Array:
     index = jnp.arange(q.shape[1])
     same_document_B1LL = index >= (index - positions_BL)[:, None, :, None]
     return tokamax.dot_product_attention(

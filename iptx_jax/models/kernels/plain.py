@@ -30,9 +30,7 @@ def _projection_gradients(saved: tuple[jax.Array, jax.Array], dy: jax.Array) -> 
 project.defvjp(lambda *inputs: (project(*inputs), inputs), _projection_gradients)
 
 
-def attend(
-    q: jax.Array, k: jax.Array, v: jax.Array, positions_BL: jax.Array, window: int | None
-) -> jax.Array:
+def attend(q: jax.Array, k: jax.Array, v: jax.Array, positions_BL: jax.Array, window: int | None) -> jax.Array:
     batch, length, heads, width = q.shape
     group = heads // k.shape[2]
     # The query heads that share a key head become rows of one matrix product.
@@ -47,9 +45,7 @@ def attend(
     for start in range(0, length, block):
         stop = min(start + block, length)
         rows, keys = slice(start * group, stop * group), jnp.arange(stop)
-        scores = jnp.einsum(
-            "bhqk,bhsk->bhqs", q[:, :, rows], k[:, :, :stop], preferred_element_type="float32"
-        )
+        scores = jnp.einsum("bhqk,bhsk->bhqs", q[:, :, rows], k[:, :, :stop], preferred_element_type="float32")
         scores += jnp.where((keys >= first_B1Q1[:, :, rows]) & (keys <= last_Q1[rows]), 0, -jnp.inf)
         odds = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
         # Dividing after the product touches far fewer numbers than a softmax would.
@@ -58,9 +54,7 @@ def attend(
     return mixed_BHLGK.swapaxes(1, 2).reshape(batch, length, heads, width)
 
 
-def _over_tiles(
-    visit: Callable[..., jax.Array], total: jax.Array, rows: int, sizes_E: jax.Array
-) -> jax.Array:
+def _over_tiles(visit: Callable[..., jax.Array], total: jax.Array, rows: int, sizes_E: jax.Array) -> jax.Array:
     """Folds `visit(total, group, rows_of, inside, start)` over tiles of rows that each serve one group.
 
     `jax.lax.ragged_dot` would do on the CPU, but there it multiplies every row by every matrix.
@@ -80,9 +74,7 @@ def _over_tiles(
 
 
 def _product(x_MD: jax.Array, weights: jax.Array, sizes_E: jax.Array, transposed: bool) -> jax.Array:
-    def visit(
-        y: jax.Array, group: jax.Array, rows_of: Callable, inside: jax.Array, start: jax.Array
-    ) -> jax.Array:
+    def visit(y: jax.Array, group: jax.Array, rows_of: Callable, inside: jax.Array, start: jax.Array) -> jax.Array:
         product = rows_of(x_MD) @ (weights[group].T if transposed else weights[group])
         return jax.lax.dynamic_update_slice_in_dim(y, jnp.where(inside, product, rows_of(y)), start, 0)
 
@@ -98,9 +90,7 @@ def grouped_product(x_MD: jax.Array, weights_EDF: jax.Array, sizes_E: jax.Array)
 def _product_gradients(saved: tuple[jax.Array, ...], dy_MF: jax.Array) -> tuple[jax.Array, jax.Array, None]:
     x_MD, weights_EDF, sizes_E = saved
 
-    def visit(
-        dw: jax.Array, group: jax.Array, rows_of: Callable, inside: jax.Array, start: jax.Array
-    ) -> jax.Array:
+    def visit(dw: jax.Array, group: jax.Array, rows_of: Callable, inside: jax.Array, start: jax.Array) -> jax.Array:
         update = outer_sum(jnp.where(inside, rows_of(x_MD), 0), jnp.where(inside, rows_of(dy_MF), 0))
         return jax.lax.dynamic_update_index_in_dim(dw, dw[group] + update.astype(dw.dtype), group, 0)
 

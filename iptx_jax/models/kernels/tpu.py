@@ -16,9 +16,7 @@ def suits_attention(q_BLHK: jax.Array) -> bool:
     return q_BLHK.shape[1] % _LANES == 0
 
 
-def attend(
-    q: jax.Array, k: jax.Array, v: jax.Array, positions_BL: jax.Array, window: int | None
-) -> jax.Array:
+def attend(q: jax.Array, k: jax.Array, v: jax.Array, positions_BL: jax.Array, window: int | None) -> jax.Array:
     _, length, heads, width = q.shape
     square, block = (length, length), math.gcd(length, _BLOCK)
     mask = splash.CausalMask(square) if window is None else splash.LocalMask(square, (window - 1, 0), 0)
