@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import io
 import json
 import sys
 from argparse import Namespace
@@ -105,6 +106,8 @@ _COMMANDS = {"profile": _profile, "extend": _extend, "run": _run, "eval": _eval,
 def main(argv: list[str] | None = None) -> int:
     # A vocabulary is a million small objects with no cycles, which the default setting scans again and again.
     gc.set_threshold(100_000)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A summary may quote scripts that the locale lacks.
     try:
         arguments = flags.parse(sys.argv[1:] if argv is None else argv)
         _COMMANDS[arguments.command](arguments)

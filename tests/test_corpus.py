@@ -40,6 +40,7 @@ FILES = {
     "semicolons.csv": "\ufeff" + table("ID; TEXT ", ";").replace("\n", "\r\n"),
     "titled.csv": "My text, all of it\n,\n\n" + table("id,text", ",") + ",\n",
     "titled-like-the-column.csv": "Text\n\n" + table("id,text", ","),
+    "padded.csv": table("id, text", ", "),
     "a.tsv": table("id\ttext", "\t"),
     "one-column.csv": "\n".join(["text", TEXTS[0], *QUOTED[1:]]),
 }

@@ -31,7 +31,7 @@ def read_lines(path: Path) -> Iterator[str]:
                 if len(line) > MAX_LINE_CHARS:
                     raise UserError(f"{path}, line {number}: over {MAX_LINE_CHARS:,} characters; split it up")
                 if "\0" in line or not _is_unicode(line):
-                    raise UserError(f"{path}, line {number}: not UTF-8 text; save the file as UTF-8")
+                    raise UserError(f"{path}, line {number}: not UTF-8, or has a NUL; save the file as UTF-8 text")
                 yield line
         except OSError as error:
             raise UserError(f"{path}, line {number + 1}: cut off or damaged ({error}); get it again") from error
@@ -104,7 +104,7 @@ def _find_header(lines: list[str], column: str, path: Path) -> tuple[int, str]:
     alone = None
     for index, line in enumerate(lines):
         for delimiter in ",;\t|":
-            cells = [_fold(cell) for cell in next(csv.reader([line], delimiter=delimiter))]
+            cells = [_fold(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
             if _fold(column) in cells and len(cells) > 1:
                 return index, delimiter
             if cells == [_fold(column)] and alone is None:
@@ -126,7 +126,8 @@ def _read_csv(path: Path, column: str) -> Iterator[str]:
     if not (head := list(itertools.islice(lines, _HEADER_SEARCH_LINES))):
         return
     skipped, delimiter = _find_header(head, column, path)
-    rows = csv.reader(itertools.chain(head[skipped:], lines), delimiter=delimiter, strict=True)
+    padded = f"{delimiter} " in head[skipped]  # Otherwise a cell's leading spaces are part of its text.
+    rows = csv.reader(itertools.chain(head[skipped:], lines), delimiter=delimiter, skipinitialspace=padded, strict=True)
     try:
         header = next(rows)
         index = header.index(find_column(header, column, path))
