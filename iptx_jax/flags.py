@@ -60,6 +60,7 @@ def _add_growth(parser: argparse.ArgumentParser, model_required: bool = True, ex
             metavar="N",
             help=f"tokens to add (default: {DEFAULT_NEW_TOKENS}, or just the terms)",
         )
+        add("--runtime", choices=["transformers"], help="what must reproduce the tokenizer (default: transformers)")
         add("--terms", metavar="FILE", help="words to make single tokens, one a line")
         add("--prune", action="store_true", default=None, help="give new tokens the ids of unused old ones")
     else:
@@ -74,6 +75,7 @@ def _add_growth(parser: argparse.ArgumentParser, model_required: bool = True, ex
     add("--min-count", type=int, metavar="N", help=f"fewest times a pair must occur (default: {default.min_count})")
     add("--max-token-length", type=int, metavar="N", help=f"in characters (default: {default.max_token_length})")
     add("--max-phrase-words", type=int, metavar="N", help=f"with --split phrases (default: {default.max_phrase_words})")
+    add("--max-text-gb", type=float, metavar="GB", help=f"a larger source is sampled (default: {default.max_text_gb})")
     add(
         "--memory-gb",
         type=float,

@@ -35,6 +35,7 @@ class TokenizerSettings:
     min_count: int = 2
     max_token_length: int = 32
     max_phrase_words: int = 3
+    max_text_gb: float = 10.0
     memory_gb: float = 4.0
 
     def __post_init__(self) -> None:
@@ -44,6 +45,7 @@ class TokenizerSettings:
         check_range("min_count", self.min_count, 1)
         check_range("max_token_length", self.max_token_length, 2)
         check_range("max_phrase_words", self.max_phrase_words, 2)
+        check_range("max_text_gb", self.max_text_gb, 1e-9)
         check_range("memory_gb", self.memory_gb, 1)
 
     @property

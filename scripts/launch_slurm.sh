@@ -3,16 +3,22 @@
 #
 #   sbatch --nodes 4 --ntasks-per-node 8 --gpus-per-node 8 scripts/launch_slurm.sh --workdir /shared/run ...
 #
-# The run gets SIGTERM five minutes before its time is up, saves, and is queued again.
+# Five minutes before the job's time is up, the run is told to save, and the job is queued again.
 #SBATCH --job-name=iptx
-#SBATCH --signal=TERM@300
+#SBATCH --signal=B:TERM@300
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -u
 
-srun iptx run --distributed "$@"
-status=$?
-if [ "$status" -eq 143 ]; then
+# A run only answers the signal while it trains. Before and after that, there is nothing to save.
+stop() {
+    scancel --signal=TERM "$SLURM_JOB_ID"
+    timeout 240 tail --pid="$run" --sleep-interval=0.1 -f /dev/null
     scontrol requeue "$SLURM_JOB_ID"
-fi
-exit "$status"
+    exit 143
+}
+trap stop TERM
+
+srun iptx run --distributed "$@" &
+run=$!
+wait "$run"

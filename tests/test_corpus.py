@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 import iptx_jax
-from iptx_jax.corpus import formats, sources
+from iptx_jax.corpus import sources
 from iptx_jax.corpus.held_out import sample_passages
 from iptx_jax.corpus.sources import open_sources
 from tests import builders, prose
@@ -55,6 +55,13 @@ def test_every_way_of_saving_gives_the_same_documents(tmp_path, name, compressio
     assert documents(path) == TEXTS
 
 
+def test_tab_separated_text_may_be_quoted_or_not(tmp_path):
+    (tmp_path / "bare.tsv").write_text('id\ttext\n1\t"Hello," he said.\n2\t"It began\n3\tand ended."\n')
+    assert documents(tmp_path / "bare.tsv") == ['"Hello," he said.', '"It began', 'and ended."']
+    (tmp_path / "quoted.tsv").write_text('id\ttext\n1\t"two\nlines"\n2\t"a\ttab"\n3\t"a ""word"""\n')
+    assert documents(tmp_path / "quoted.tsv") == ["two\nlines", "a\ttab", 'a "word"']
+
+
 def test_parquet_and_a_named_column(tmp_path):
     parquet.write_table(pa.table({"n": [1, 2, 3, 4], "Body": [*TEXTS, None]}), tmp_path / "a.parquet")
     assert documents(tmp_path / "a.parquet", "body") == TEXTS
@@ -94,7 +101,7 @@ def test_folders_and_globs_are_read_in_order_and_code_is_one_document_a_file(tmp
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_file_that_cannot_be_read_rightly_is_named_with_its_line(tmp_path, monkeypatch, name, content, message):
-    monkeypatch.setattr(formats, "MAX_LINE_CHARS", 100)
+    monkeypatch.setattr("iptx_jax.corpus.text.MAX_LINE_CHARS", 100)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(iptx_jax.UserError, match=f"{name}.*{message}"):
         documents(tmp_path / name)

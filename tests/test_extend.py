@@ -148,6 +148,22 @@ def test_t9_a_missing_character_becomes_a_token(mistral, tmp_path, legacy):
     assert tokenizer.decode(tokenizer.encode(["筹🦩鱻"])[0]) == "筹🦩鱻"
 
 
+def test_t1_what_tokenizer_config_json_amends_is_kept(transformers, mistral, corpus, tmp_path):
+    space = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+    normaliser = {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, space]}
+    content = builders.read(mistral / "tokenizer.json") | {"normalizer": normaliser, "pre_tokenizer": None}
+    builders.write(tmp_path / "base/tokenizer.json", content)
+    added = {"32000": {"content": "<think>", "special": False, "normalized": False}}
+    config = {"tokenizer_class": "LlamaTokenizer", "legacy": False, "added_tokens_decoder": added}
+    builders.write(tmp_path / "base/tokenizer_config.json", config)
+    assert (
+        iptx_jax.extend(tmp_path / "base", tmp_path / "out", {"hi": corpus["hi"]}, new_tokens=9).tokens[0].id == 32001
+    )
+    old, new = (transformers.AutoTokenizer.from_pretrained(tmp_path / name) for name in ("base", "out"))
+    texts = ["a</s>\na", "<s>a", " a <think>b"]
+    assert new(texts).input_ids == old(texts).input_ids
+
+
 def test_t10_a_base_that_cuts_nothing_and_one_huge_line(corpus, tmp_path):
     content = builders.small_tokenizer_json()
     content["pre_tokenizer"]["use_regex"] = False

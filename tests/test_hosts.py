@@ -5,6 +5,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import time
 
 import numpy as np
@@ -143,10 +144,26 @@ def test_hosts_share_the_token_cache_and_write_what_one_would(small_tokenizer, c
     monkeypatch.setattr(cache, "wait_for", insist)
     alone = build("alone")
     monkeypatch.setattr(cache.jax, "process_count", lambda: hosts)
-    for host in range(hosts - 1):
+    for host in range(1, hosts):
         monkeypatch.setattr(cache.jax, "process_index", lambda host=host: host)
         with pytest.raises(OthersNeeded):
             build("shared")
-    monkeypatch.setattr(cache.jax, "process_index", lambda: hosts - 1)
+    monkeypatch.setattr(cache.jax, "process_index", lambda: 0)
     for one, other in zip(alone, build("shared"), strict=True):
         np.testing.assert_array_equal(other.read(5, len(one)), np.roll(one.read(0, len(one)), -5))
+
+
+def test_devices_on_several_nodes_make_one_mesh_and_a_tensor_axis_of_three_scores(tmp_path, corpus):
+    model = builders.write_model(tmp_path / "model", hidden_size=48, num_attention_heads=3, num_key_value_heads=3)
+    program = f"""
+from iptx_jax.models import sharding
+import iptx_jax
+sharding._slice_of = lambda device: device.id % 2
+config = dict(model={str(model)!r}, data=dict(hi={str(corpus["hi"])!r}), mesh=dict(tensor=3), seq_len=48, eval_bytes=99)
+iptx_jax.run({str(tmp_path / "run")!r}, config | dict(stage1=dict(steps=0), stage2=dict(steps=0)))
+print(sharding.make_mesh(iptx_jax.settings.MeshShape(tensor=3)).device_ids.ravel().tolist())
+"""
+    assert (
+        subprocess.check_output([sys.executable, "-c", program], env=with_devices(6), text=True)
+        == "[0, 2, 4, 1, 3, 5]\n"
+    )

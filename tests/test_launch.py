@@ -30,8 +30,12 @@ def test_every_tpu_host_gets_the_checkout_and_the_flags_as_typed(tmp_path):
     assert launch(tmp_path, "launch_tpu.sh", "pod", "zone", *FLAGS) == (0, ["run", "--distributed", *FLAGS])
 
 
-@pytest.mark.parametrize(("status", "after"), [(0, []), (1, []), (143, ["requeue 7"])])
-def test_a_slurm_job_is_queued_again_only_after_preemption(tmp_path, status, after):
-    stand_in(tmp_path / "srun", f'printf "%s\\n" "$@"; exit {status}')
+@pytest.mark.parametrize(
+    ("ending", "status", "after"),
+    [("exit 0", 0, []), ("exit 1", 1, []), ("sleep 0.2; kill $PPID; sleep 1; echo saved", 143, ["saved", "requeue 7"])],
+)
+def test_a_slurm_job_is_queued_again_only_when_its_time_is_up(tmp_path, ending, status, after):
+    stand_in(tmp_path / "srun", f'printf "%s\\n" "$@"; {ending}')
+    stand_in(tmp_path / "scancel", 'test "$*" = "--signal=TERM 7" || echo wrong')
     stand_in(tmp_path / "scontrol", 'echo "$@"')
     assert launch(tmp_path, "launch_slurm.sh", *FLAGS) == (status, ["iptx", "run", "--distributed", *FLAGS, *after])

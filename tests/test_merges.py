@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import iptx_jax
 from iptx_jax.corpus import sources
+from iptx_jax.settings import TokenizerSettings
 from iptx_jax.tokenizer import counting
 from iptx_jax.tokenizer.encoding import WordEncoder
 from iptx_jax.tokenizer.splitting import Splitter
@@ -57,7 +58,7 @@ def test_workers_count_many_files_as_one_pass_over_whole_documents_would(small_t
         prose.write_jsonl(tmp_path / f"{part}.jsonl", texts[part::3])
     splitter, found = Splitter(read_vocabulary(small_tokenizer)), sources.open_sources({"hi": tmp_path})
     assert len(found[0].parts()) == 3
-    counter = counting.WordCounter(found, memory_gb=4)
+    counter = counting.WordCounter(found, TokenizerSettings())
     (words,) = counter.words(counter.scan(), splitter)
     assert dict(zip(words.strings.to_pylist(), words.counts, strict=True)) == Counter(splitter.cut(*texts))
 
@@ -87,3 +88,13 @@ def test_a_long_stream_is_thinned_no_more_than_its_length_needs():
     result = total.result()
     assert len(result.counts) > 250
     assert result.counts.sum() == pytest.approx(50_000, rel=0.15)
+
+
+def test_a_source_beyond_the_text_limit_is_read_in_part(small_tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "_PART_BYTES", 1)
+    (tmp_path / "text").mkdir()
+    for part in range(8):
+        (tmp_path / f"text/{part}.txt").write_text("garden " * 100)
+    expansion = iptx_jax.extend(small_tokenizer, tmp_path / "out", {"en": tmp_path / "text"}, max_text_gb=1500e-9)
+    assert expansion.sources["en"].characters == 2 * 700
+    assert any("--max-text-gb" in note for note in expansion.notes)

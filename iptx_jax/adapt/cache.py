@@ -3,7 +3,8 @@
 import bisect
 import itertools
 from collections.abc import Mapping
-from functools import lru_cache
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
 
 import fsspec
 import jax
@@ -20,6 +21,8 @@ BOUNDARY = -1  # Stands before each document.
 
 _SHARD_CHARACTERS = 2**23
 _DOCUMENTS_AT_ONCE = 256
+_INDEX = "index.json"
+_REQUESTS_AT_ONCE = 64
 _ID = np.dtype("<i4")
 
 
@@ -29,10 +32,12 @@ def _mapped(path: str) -> np.ndarray:
 
 
 class TokenCache:
-    def __init__(self, shards: list[AnyPath]) -> None:
-        self._shards = [str(path) for path in shards]
-        self.remote = is_remote(shards[0])
-        self._starts = [0, *itertools.accumulate(path.stat().length // _ID.itemsize for path in shards)]
+    def __init__(self, folder: AnyPath) -> None:
+        wait_for(folder / _INDEX)
+        lengths = read_versioned(folder / _INDEX, FORMAT_VERSION)["tokens"]
+        self._shards = [f"{folder}/{name}" for name in lengths]
+        self._starts = [0, *itertools.accumulate(lengths.values())]
+        self.remote = is_remote(folder)
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -73,23 +78,39 @@ def _shard(folder: AnyPath, part: int, block: int) -> AnyPath:
     return folder / f"part-{part:05}-{block:05}.bin"
 
 
+def _shards(folder: AnyPath, part: int) -> list[AnyPath]:
+    wait_for(_listing(folder, part))
+    count = read_versioned(_listing(folder, part), FORMAT_VERSION)["shards"]
+    return [_shard(folder, part, block) for block in range(count)]
+
+
 def _is_whole(folder: AnyPath, part: int) -> bool:
-    listing = _listing(folder, part)
-    if not listing.exists():
-        return False
-    return all(
-        _shard(folder, part, block).exists() for block in range(read_versioned(listing, FORMAT_VERSION)["shards"])
-    )
+    return _listing(folder, part).exists() and all(path.exists() for path in _shards(folder, part))
+
+
+def _write_index(folder: AnyPath, parts: int) -> None:
+    """Waits for every host's shards and lists them, so that opening the cache is one request."""
+
+    def length(path: AnyPath) -> int:
+        wait_for(path)
+        return path.stat().length // _ID.itemsize
+
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        paths = [path for shards in pool.map(partial(_shards, folder), range(parts)) for path in shards]
+        tokens = {path.name: count for path, count in zip(paths, pool.map(length, paths), strict=True)}
+    write_json(folder / _INDEX, {"format_version": FORMAT_VERSION, "tokens": tokens})
 
 
 def build_caches(sources: Mapping[AnyPath, Source], encoder: Encoder) -> list[TokenCache]:
     """Writes what is missing in each source's folder. The shards are the same on any number of hosts."""
     host, hosts = jax.process_index(), jax.process_count()
-    parts = [(folder, index, part) for folder, source in sources.items() for index, part in enumerate(source.parts())]
+    divided = {folder: source.parts() for folder, source in sources.items()}
+    unfinished = [folder for folder in sources if not (folder / _INDEX).exists()]
+    parts = [(folder, index, part) for folder in sources for index, part in enumerate(divided[folder])]
     # A part can only be read from its start, so hosts share one only if some would otherwise be idle.
     sharing = len(parts) < hosts
     for number, (folder, index, part) in track(list(enumerate(parts)), "Encoding"):
-        if (number % hosts != host and not sharing) or _is_whole(folder, index):
+        if folder not in unfinished or (number % hosts != host and not sharing) or _is_whole(folder, index):
             continue
         folder.mkdir(parents=True, exist_ok=True)
         block = -1
@@ -98,10 +119,6 @@ def build_caches(sources: Mapping[AnyPath, Source], encoder: Encoder) -> list[To
                 write_bytes(_shard(folder, index, block), _encode(documents, encoder))
         if number % hosts == host:
             write_json(_listing(folder, index), {"format_version": FORMAT_VERSION, "shards": block + 1})
-    shards: dict[AnyPath, list[AnyPath]] = {folder: [] for folder in sources}
-    for folder, index, _ in parts:
-        wait_for(_listing(folder, index))
-        for block in range(read_versioned(_listing(folder, index), FORMAT_VERSION)["shards"]):
-            shards[folder].append(_shard(folder, index, block))
-            wait_for(shards[folder][-1])
-    return [TokenCache(paths) for paths in shards.values()]
+    for folder in unfinished if host == 0 else []:
+        _write_index(folder, len(divided[folder]))
+    return [TokenCache(folder) for folder in sources]

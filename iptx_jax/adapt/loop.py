@@ -95,8 +95,8 @@ class StageRun:
                     log.flush()
                     checkpoints.save(step, {"state": state, "best": stopping.best})
                     meter.restart_clock()
-                if leaving:
-                    raise Preempted(f"stopped by a signal at {self.name} step {step}; the same command resumes there")
-                if stop:
+                if leaving or stop:
                     break
+            if leaving or preempted():  # A signal may also come during the last validation or save.
+                raise Preempted(f"stopped by a signal at {self.name} step {step}; the same command resumes there")
         return state

@@ -8,7 +8,7 @@ from iptx_jax.errors import UserError
 
 _MAX_SHARE = 0.1
 _MAX_DOCUMENTS = 200
-_MAX_PARTS = 16
+_MAX_BYTES_READ = 2**28
 _PASSAGE_BYTES = 1000
 
 
@@ -32,8 +32,7 @@ def lowest_hashes(sources: Iterable[Source], min_bytes: int) -> tuple[list[str],
 
 def hold_out(source: Source, min_bytes: int) -> list[str]:
     """At most a tenth of the documents. A huge source is sampled from a few evenly spaced parts."""
-    parts = source.parts()
-    documents, distinct = lowest_hashes(parts[:: -(-len(parts) // _MAX_PARTS)], min_bytes)
+    documents, distinct = lowest_hashes(source.parts(_MAX_BYTES_READ), min_bytes)
     if distinct < 2:
         raise UserError(
             f"{source.location} has too few distinct documents to hold any out; "

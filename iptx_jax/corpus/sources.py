@@ -3,6 +3,7 @@
 import glob
 import hashlib
 import itertools
+import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from iptx_jax.storage import digest, digest_files
 Locations = Mapping[str, Location]
 
 _PART_BYTES = 2**24
+_MAX_PARTS = 8192
 
 
 def document_hash(text: str) -> int:
@@ -55,15 +57,21 @@ class Source:
     def stored_bytes(self) -> int:
         return sum(path.stat().st_size for path in self.files) if self.files else tfds.stored_bytes(self.location)
 
-    def parts(self) -> list["Source"]:
-        """The source in consecutive pieces that can be read apart. One file is never divided."""
-        if not self.files:
-            count = 1 + self.stored_bytes() // _PART_BYTES
-            return [replace(self, location=location) for location in tfds.divide(self.location, count)]
-        sizes = [path.stat().st_size for path in self.files]
-        starts = dict(zip(self.files, itertools.accumulate(sizes, initial=0), strict=False))
-        groups = itertools.groupby(self.files, lambda path: starts[path] // _PART_BYTES)
-        return [replace(self, files=tuple(files)) for _, files in groups]
+    def parts(self, max_bytes: float = math.inf) -> list["Source"]:
+        """The source in consecutive pieces that can be read apart. One file is never divided.
+
+        A source of over `max_bytes` gives only evenly spaced pieces, of about that size together.
+        """
+        size = self.stored_bytes()
+        part_bytes = max(_PART_BYTES, size // _MAX_PARTS)
+        if self.files:
+            sizes = [path.stat().st_size for path in self.files]
+            starts = dict(zip(self.files, itertools.accumulate(sizes, initial=0), strict=False))
+            groups = itertools.groupby(self.files, lambda path: starts[path] // part_bytes)
+            parts = [replace(self, files=tuple(files)) for _, files in groups]
+        else:
+            parts = [replace(self, location=each) for each in tfds.divide(self.location, 1 + size // part_bytes)]
+        return parts[:: max(1, math.ceil(size / max_bytes))]
 
     def fingerprint(self) -> str:
         """Changes whenever the stored documents could."""

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from iptx_jax.corpus.formats import as_text, find_column
+from iptx_jax.corpus.text import as_text, find_column
 from iptx_jax.errors import UserError
 
 PREFIX = "tfds:"

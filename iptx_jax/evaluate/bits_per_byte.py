@@ -75,6 +75,7 @@ def measure(model: Decoder, tokenizer: Tokenizer, texts: list[str], layout: Layo
     windows = list(_windows(documents, tokenizer.start_id, min(WINDOW, model.spec.context)))
     # Few row lengths mean few compilations, and short rows waste less on attention.
     length = max(_SHORTEST_ROW, 2 ** math.ceil(math.log2(max(map(len, windows), default=2) - 1)))
+    length += -length % layout.mesh.shape["tensor"]
     rows = _pack(windows, length)
     size = batch_shards(layout.mesh) * max(1, layout.micro_batch_tokens // length)
     sums = np.zeros(2)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -17,8 +18,17 @@ _SPLIT_OUTPUTS = ("query", "key", "value", "gate", "up", "input_gate", "output_g
 _SPLIT_INPUTS = ("output", "down")
 
 
+def _slice_of(device: Any) -> int:
+    return getattr(device, "slice_index", 0)
+
+
 def make_mesh(shape: MeshShape) -> Mesh:
-    return jax.make_mesh(shape.sizes(jax.device_count()), AXES, axis_types=(AxisType.Auto,) * len(AXES))
+    sizes, kinds = shape.sizes(jax.device_count()), (AxisType.Auto,) * len(AXES)
+    devices = sorted(jax.devices(), key=lambda device: (_slice_of(device), device.id))
+    if _slice_of(devices[0]) == _slice_of(devices[-1]):
+        return jax.make_mesh(sizes, AXES, axis_types=kinds)
+    # JAX lays out one slice only, and each GPU node is a slice. In this order the outer axes cross them.
+    return Mesh(np.reshape(devices, sizes), AXES, axis_types=kinds)
 
 
 def batch_shards(mesh: Any) -> int:

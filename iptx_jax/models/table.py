@@ -24,16 +24,20 @@ class Table(nnx.Module):
     def size(self) -> int:
         return self.weight.shape[0] + (0 if self.new is None else self.new.shape[0])
 
-    def parts(self, dtype: str) -> tuple[jax.Array, ...]:
+    def parts(self, dtype: str | None = None) -> tuple[jax.Array, ...]:
         """Apart, so that old rows cost no gradient while only new ones train, and whole on every device."""
         old = self.weight[...] if self.lora is None else self.lora.added_to(self.weight[...])
-        return tuple(constrain(part.astype(dtype)) for part in ([old] if self.new is None else [old, self.new[...]]))
+        return tuple(
+            constrain(part.astype(dtype or part.dtype))
+            for part in ([old] if self.new is None else [old, self.new[...]])
+        )
 
     def rows(self, ids: jax.Array) -> jax.Array:
         return ids if self.row_of_id is None else self.row_of_id[...][ids]
 
     def __call__(self, ids: jax.Array, dtype: str) -> jax.Array:
-        return take_rows(self.parts(dtype), self.rows(ids))
+        # Cast after the lookup, so that the gradients of a frequent token add up in float32.
+        return take_rows(self.parts(), self.rows(ids)).astype(dtype)
 
     def whole(self) -> jax.Array:
         """One float32 matrix, in the order of ids."""

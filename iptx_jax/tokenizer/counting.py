@@ -18,6 +18,7 @@ import pyarrow as pa
 
 from iptx_jax.console import track
 from iptx_jax.corpus.sources import Source
+from iptx_jax.settings import TokenizerSettings
 from iptx_jax.tokenizer.splitting import Splitter
 from iptx_jax.tokenizer.strings import as_strings, code_points, cut_further, string_buffers
 
@@ -159,9 +160,9 @@ def _thin_together(counts: list[Counts], budget: float) -> list[Counts]:
 class WordCounter:
     """Shares the cores and the memory among the sources. The counts do not depend on the number of cores."""
 
-    def __init__(self, sources: Sequence[Source], memory_gb: float) -> None:
-        self._sources = sources
-        spare = memory_gb * 1e9 - _MAIN_PROCESS
+    def __init__(self, sources: Sequence[Source], settings: TokenizerSettings) -> None:
+        self._sources, self._max_bytes = sources, settings.max_text_gb * 1e9
+        spare = settings.memory_gb * 1e9 - _MAIN_PROCESS
         self._workers = max(1, min(joblib.cpu_count(), int(spare * _WORKERS_SHARE / _WORKER_PROCESS)))
         self._word_budget = spare * (1 - _WORKERS_SHARE)
         # Until they are encoded, counts take a small part of their cost, so each source can overdraw.
@@ -176,7 +177,7 @@ class WordCounter:
     def scan(self, whole_documents: bool = False) -> list[Scan]:
         """With `whole_documents` the chunks are documents, which keeps the context that phrases need."""
         scans = [Scan(source, self._budget) for source in self._sources]
-        parts = [(scan, part) for scan in scans for part in scan.source.parts()]
+        parts = [(scan, part) for scan in scans for part in scan.source.parts(self._max_bytes)]
         calls = [(part, seed, self._budget, whole_documents) for seed, (_, part) in enumerate(parts)]
         for (scan, _), result in zip(track(parts, "Counting"), self._map(_scan_part, calls), strict=True):
             scan.add(*result)

@@ -38,7 +38,7 @@ class Growth:
         listed = terms.read_terms(settings.terms) if settings.terms else []
         self.notes: list[str] = []
         self.terms: list[terms.TermStatus] = []
-        self._counter = WordCounter(sources, settings.memory_gb)
+        self._counter = WordCounter(sources, settings)
         self.scans = self._counter.scan()
 
         samples = [scan.sample for scan in self.scans if not scan.source.kept]
@@ -62,6 +62,8 @@ class Growth:
             self.words = self._counter.words(self._counter.scan(whole_documents=True), phrase_splitter)
         self._learn(self._room, last=True)
         for scan, words in zip(self.scans, self.words, strict=True):
+            if len(scan.source.parts(self.settings.max_text_gb * 1e9)) < len(scan.source.parts()):
+                self.notes.append(f"To fit --max-text-gb, only evenly spaced parts of {scan.source.name} were read.")
             if words.floor > 1:
                 note = f"To fit --memory-gb, words seen under {words.floor} times in {scan.source.name} were sampled."
                 self.notes.append(note)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from iptx_jax.corpus.formats import read_lines
+from iptx_jax.corpus.text import read_lines
 from iptx_jax.errors import UserError
 from iptx_jax.tokenizer.encoding import WordEncoder
 from iptx_jax.tokenizer.splitting import Splitter

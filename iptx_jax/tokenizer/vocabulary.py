@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from iptx_jax.errors import UserError
-from iptx_jax.storage import Json, read_json
+from iptx_jax.storage import Json, read_json, read_optional_json
 
 SENTENCEPIECE_SPACE = "▁"
 
@@ -107,6 +107,22 @@ def _model_type(model: Json) -> str:
     return "Unigram" if isinstance(model.get("vocab"), list) else "WordPiece"
 
 
+def _with_config_applied(content: Json, config: Json) -> Json:
+    """transformers lets tokenizer_config.json amend the file, and the model was used with the result."""
+    added = content.setdefault("added_tokens", [])
+    listed = {token["content"] for token in added}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+    for index, token in config.get("added_tokens_decoder", {}).items():
+        if token["content"] not in listed:
+            added.append({"id": int(index), **flags, **token})
+    # Llama 2's file puts a space after every special token, and `legacy: false` turns that off.
+    normalisers = [step["type"] for step in components(content.get("normalizer"))]
+    if config.get("legacy") is False and normalisers == ["Prepend", "Replace"]:
+        metaspace = {"type": "Metaspace", "replacement": SENTENCEPIECE_SPACE, "prepend_scheme": "first", "split": False}
+        content |= {"normalizer": None, "pre_tokenizer": metaspace}
+    return content
+
+
 def read_tokenizer_json(folder: Path) -> Json:
     path = folder / "tokenizer.json"
     if not path.exists():
@@ -114,7 +130,7 @@ def read_tokenizer_json(folder: Path) -> Json:
     content = read_json(path)
     if content.get("version") != "1.0":
         raise UserError(f"{path} is not in the 1.0 file form, which transformers reads; use the model's original")
-    return content
+    return _with_config_applied(content, read_optional_json(folder / "tokenizer_config.json"))
 
 
 def read_vocabulary(folder: Path) -> Vocabulary:
