@@ -1,5 +1,6 @@
 """The `iptx` program. Each command is a thin call of a public function, imported only when it runs."""
 
+import atexit
 import dataclasses
 import gc
 import io
@@ -104,8 +105,9 @@ _COMMANDS = {"profile": _profile, "extend": _extend, "run": _run, "eval": _eval,
 
 
 def main(argv: list[str] | None = None) -> int:
-    # A vocabulary is a million small objects with no cycles, which the default setting scans again and again.
+    # A vocabulary is a million small objects with no cycles, which the collector would scan again and again.
     gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A summary may quote scripts that the locale lacks.
     try:

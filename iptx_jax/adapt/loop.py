@@ -15,7 +15,7 @@ from iptx_jax.errors import Preempted
 from iptx_jax.hosts import preemption_watch
 from iptx_jax.models.cost import peak_flops, training_flops
 from iptx_jax.models.decoder import Decoder
-from iptx_jax.models.layout import Layout
+from iptx_jax.models.layout import Layout, release_freed_memory
 from iptx_jax.settings import RunSettings
 from iptx_jax.storage import AnyPath, Json
 
@@ -93,6 +93,7 @@ class StageRun:
                 if leaving or last or stop or step % self.settings.checkpoint_every == 0:
                     meter.catch_up()  # It raises on a loss that is not finite, before that is saved.
                     log.flush()
+                    release_freed_memory()
                     checkpoints.save(step, {"state": state, "best": stopping.best})
                     meter.restart_clock()
                 if leaving or stop:

@@ -45,6 +45,12 @@ def _reuse_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, -1)
 
 
+def release_freed_memory() -> None:
+    """Hands back what `_reuse_freed_memory` keeps, before a phase with other needs piles its own on top."""
+    if libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def choose_layout(hardware: Hardware, spec: Spec, mesh: Any = None, platform: str | None = None) -> Layout:
     """For this process's devices, unless a mesh and a platform stand in for others."""
     _reuse_freed_memory()

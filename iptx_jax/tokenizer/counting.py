@@ -4,6 +4,7 @@ The slow regex sees each distinct chunk once. A chunk runs from one space to the
 supported split rule cuts too.
 """
 
+import gc
 import heapq
 import itertools
 import random
@@ -171,8 +172,15 @@ class WordCounter:
             self._workers = 1
 
     def _map(self, function: Callable[..., T], calls: Iterable[tuple[Any, ...]]) -> Iterator[T]:
-        parallel = joblib.Parallel(self._workers, return_as="generator", max_nbytes=None, batch_size=1)
+        # Workers make no cycles, so collecting only slows them.
+        parallel = joblib.Parallel(
+            self._workers, return_as="generator", max_nbytes=None, batch_size=1, initializer=gc.disable
+        )
         return parallel(joblib.delayed(function)(*arguments) for arguments in calls)
+
+    def start_workers(self) -> None:
+        """They take half a second to import what they need, and are then kept for any later counter."""
+        list(self._map(_Total, [(0,)] * self._workers))
 
     def scan(self, whole_documents: bool = False) -> list[Scan]:
         """With `whole_documents` the chunks are documents, which keeps the context that phrases need."""

@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from iptx_jax.hub import Location, model_folder
 from iptx_jax.settings import TokenizerSettings
 from iptx_jax.storage import atomic_folder, check_outside, check_replaceable
 from iptx_jax.tokenizer import pruning
+from iptx_jax.tokenizer.counting import WordCounter
 from iptx_jax.tokenizer.encoding import WordEncoder
 from iptx_jax.tokenizer.expansion import FILE_NAME, Expansion, NewToken, SourceSummary, old_pieces
 from iptx_jax.tokenizer.folder import TOKENIZER_FILES, write_tokenizer
@@ -38,7 +40,9 @@ def extend(
     if not data and not checked.terms:
         raise UserError("nothing to learn from; give --data NAME=PATH or --terms FILE")
     sources = open_sources(data or {}, keep, weights, columns)
-    base = model_folder(model)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(WordCounter(sources, checked).start_workers)
+        base = model_folder(model)
     check_outside(out, base)
     check_replaceable(out, FILE_NAME, TOKENIZER_FILES)
     with atomic_folder(out) as partial:
@@ -100,7 +104,8 @@ def _prune(growth: Growth) -> list[str]:
 def _share_of_lines_changed(old: WordEncoder, new: WordEncoder, lines: list[str]) -> float:
     encodings = []
     for encoder in (old, new):
-        words, line_of_word = Splitter(encoder.vocabulary).split(as_strings(lines))
+        if encoder is old or new.vocabulary.pre_tokenizer != old.vocabulary.pre_tokenizer:
+            words, line_of_word = Splitter(encoder.vocabulary).split(as_strings(lines))
         ids, offsets = encoder.encode(words)
         encodings.append(np.split(ids, offsets[np.searchsorted(line_of_word, range(1, len(lines)))]))
     return float(np.mean([not np.array_equal(*pair) for pair in zip(*encodings, strict=True)]))

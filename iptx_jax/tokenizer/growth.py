@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Sequence
-from functools import cached_property
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from iptx_jax.console import say
@@ -13,6 +13,7 @@ from iptx_jax.tokenizer import learning, rules, terms
 from iptx_jax.tokenizer.counting import WordCounter
 from iptx_jax.tokenizer.encoding import WordEncoder
 from iptx_jax.tokenizer.splitting import Splitter
+from iptx_jax.tokenizer.strings import as_strings
 from iptx_jax.tokenizer.vocabulary import read_vocabulary
 
 _WORD_SHARE = 0.75  # Of the budget, spent inside words before phrases may compete.
@@ -39,7 +40,10 @@ class Growth:
         self.notes: list[str] = []
         self.terms: list[terms.TermStatus] = []
         self._counter = WordCounter(sources, settings)
-        self.scans = self._counter.scan()
+        self.base_encoder = WordEncoder(self.base)
+        with ThreadPoolExecutor(1) as pool:  # Numba starts up while the workers count.
+            pool.submit(self.base_encoder.merge, as_strings(["a"]))
+            self.scans = self._counter.scan()
 
         samples = [scan.sample for scan in self.scans if not scan.source.kept]
         if listed:
@@ -86,10 +90,6 @@ class Growth:
             self.notes.append(f"Merges refused: {reasons}.")
         if outcome.rarest and outcome.rarest < _FEW_USES:
             self.notes.append(f"The rarest merge was seen {outcome.rarest} times, too few to train; add text.")
-
-    @cached_property
-    def base_encoder(self) -> WordEncoder:
-        return WordEncoder(self.base)
 
     def base_tokens(self) -> list[int]:
         """For each source, its length under the base tokenizer."""

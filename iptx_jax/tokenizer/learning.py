@@ -98,8 +98,8 @@ def learn(
 ) -> Outcome:
     """Adds up to `budget` tokens to the vocabulary, the most useful first."""
     strings, weights = weigh_words(scans, words)
-    trial, outcome = vocabulary.copy(), Outcome()
     characters = _missing_characters(vocabulary, strings, weights, settings)
+    trial, outcome = vocabulary.copy(), Outcome()
     for character in characters:
         trial.add_token(character)
     loop = MergeLoop(WordEncoder(trial).encode(strings), weights, settings.min_count)

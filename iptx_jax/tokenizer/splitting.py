@@ -106,7 +106,7 @@ class Splitter:
 
     def _pieces(self, texts: list[str]) -> list[str]:
         for cut in self._cuts:
-            pieces = ([text] if text in self._whole else cut(text) for text in texts)
+            pieces = ([text] if len(text) < 2 or text in self._whole else cut(text) for text in texts)
             texts = list(itertools.chain.from_iterable(pieces))
         return texts
 
