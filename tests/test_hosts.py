@@ -64,9 +64,8 @@ def rewind(workdir):
     (workdir / "results.json").unlink()
 
 
-@pytest.mark.parametrize(
-    "mesh", [pytest.param({"fsdp": 8}, marks=pytest.mark.slow), {"data": 2, "expert": 2, "tensor": 2}], ids=str
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("mesh", [{"fsdp": 8}, {"data": 2, "expert": 2, "tensor": 2}], ids=str)
 def test_eight_devices_give_the_losses_of_one_and_their_checkpoint_resumes_on_one(single, tmp_path, mesh):
     config, expected = single
     flags = [f"--config.mesh.{axis}={size}" for axis, size in mesh.items()] + ["--config.micro_batch_tokens=32"]

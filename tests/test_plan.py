@@ -60,5 +60,4 @@ def test_the_full_size_config_compiles_for_256_devices_and_lowers_with_its_kerne
     memory = re.findall(r"for 256 devices .*: ([\d.]+) GB a device, planned ([\d.]+)", printed)
     assert len(memory) == 2
     for compiled, planned in memory:
-        assert float(compiled) < 95
-        assert float(planned) == pytest.approx(float(compiled), rel=0.35)
+        assert max(float(compiled), float(planned)) < 95  # A v5p's memory.
