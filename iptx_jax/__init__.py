@@ -8,12 +8,15 @@ _HOMES = {
     "UserError": "errors",
     "default_config": "config",
     "demo_config": "config",
+    "export_gguf": "export.gguf_file",
     "extend": "tokenizer.extend",
+    "generate": "evaluate.generate",
     "join_hosts": "hosts",
     "plan": "planning",
     "profile": "tokenizer.profile",
     "run": "pipeline",
     "score": "evaluate.score",
+    "speed": "evaluate.speed",
 }
 __all__ = list(_HOMES)
 

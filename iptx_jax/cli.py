@@ -7,13 +7,13 @@ import io
 import json
 import sys
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import iptx_jax
 from iptx_jax import flags, tables
 from iptx_jax.errors import Preempted, UserError
-from iptx_jax.settings import TokenizerSettings
+from iptx_jax.settings import Sampling, TokenizerSettings
 
 
 def _given(arguments: Namespace, names: Iterable[str]) -> dict[str, Any]:
@@ -85,23 +85,58 @@ def _run(arguments: Namespace) -> None:
     print(f"The model is in {arguments.workdir.rstrip('/')}/model")
 
 
+def _show(arguments: Namespace, result: Any, print_table: Callable[[Any], None]) -> None:
+    if arguments.json:
+        print(json.dumps(result, indent=2, default=dataclasses.asdict))
+    else:
+        print_table(result)
+
+
 def _eval(arguments: Namespace) -> None:
     scores = iptx_jax.score(arguments.models, arguments.data, _columns(arguments, arguments.data), arguments.max_bytes)
-    if arguments.json:
-        print(json.dumps(scores, indent=2, default=dataclasses.asdict))
-    else:
-        tables.print_scores(scores)
+    _show(arguments, scores, tables.print_scores)
+
+
+def _generate(arguments: Namespace) -> None:
+    turns = {"system": arguments.system, "user": arguments.prompt}
+    messages = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
+    prompt = messages if arguments.chat or arguments.system is not None else arguments.prompt
+    options = _given(arguments, ["max_tokens", *(field.name for field in dataclasses.fields(Sampling))])
+    if not arguments.json:
+        options["on_text"] = lambda text: print(text, end="", flush=True)
+    _show(arguments, iptx_jax.generate(arguments.model, prompt, **options), lambda _: print())
+
+
+def _export(arguments: Namespace) -> None:
+    path = iptx_jax.export_gguf(arguments.model, arguments.gguf, arguments.type, arguments.inexact)
+    print(f"Wrote {path} ({path.stat().st_size / 1e6:,.1f} MB)")
+
+
+def _speed(arguments: Namespace) -> None:
+    texts = arguments.data, _columns(arguments, arguments.data)
+    options = _given(arguments, ["tokens", "threads", "llama_cpp"])
+    _show(
+        arguments,
+        iptx_jax.speed(arguments.base, arguments.expanded, *texts, arguments.type, **options),
+        tables.print_speed,
+    )
 
 
 def _plan(arguments: Namespace) -> None:
     plan = iptx_jax.plan(_config(arguments), arguments.accelerator, arguments.devices, arguments.mfu)
-    if arguments.json:
-        print(json.dumps(plan, indent=2))
-    else:
-        tables.print_plan(plan)
+    _show(arguments, plan, tables.print_plan)
 
 
-_COMMANDS = {"profile": _profile, "extend": _extend, "run": _run, "eval": _eval, "plan": _plan}
+_COMMANDS = {
+    "profile": _profile,
+    "extend": _extend,
+    "run": _run,
+    "eval": _eval,
+    "generate": _generate,
+    "export": _export,
+    "speed": _speed,
+    "plan": _plan,
+}
 
 
 def main(argv: list[str] | None = None) -> int:

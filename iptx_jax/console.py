@@ -1,7 +1,7 @@
 """Messages and progress bars, on stderr."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import TypeVar
 
@@ -18,6 +18,12 @@ console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_
 
 def say(message: str) -> None:
     console.print(message)
+
+
+def describe_runtimes(obstacles: Mapping[str, str | None]) -> str:
+    exact = " and ".join(runtime for runtime, obstacle in obstacles.items() if not obstacle) or "no runtime"
+    others = (f" Not by {name}: {why}; for that, use --runtime {name}." for name, why in obstacles.items() if why)
+    return f"Reproduced exactly by {exact}." + "".join(others)
 
 
 def track(items: Sequence[T], label: str, status: dict[str, str] | None = None) -> Iterator[T]:

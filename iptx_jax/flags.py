@@ -4,10 +4,14 @@ import argparse
 from pathlib import PurePath
 from typing import Any, NoReturn
 
+from iptx_jax import settings
 from iptx_jax.errors import UserError
-from iptx_jax.settings import DEFAULT_EVAL_LIMIT, DEFAULT_NEW_TOKENS, LARGEST_PROFILE_SIZE, SPLITS, TokenizerSettings
 
 CONFIG_PREFIX = "--config."
+
+_DEFAULT = "(default: %(default)s)"
+_MODEL = "a Hugging Face name or a local folder"
+_JSON = "print JSON instead of a table"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -48,8 +52,8 @@ def _add_data(parser: argparse.ArgumentParser, purpose: str, required: bool = Fa
 
 
 def _add_growth(parser: argparse.ArgumentParser, model_required: bool = True, extends: bool = True) -> None:
-    add, default = parser.add_argument, TokenizerSettings()
-    add("--model", required=model_required, help="a Hugging Face name or a local folder")
+    add, default = parser.add_argument, settings.TokenizerSettings()
+    add("--model", required=model_required, help=_MODEL)
     _add_data(parser, "text to get better at", required=not extends)
     add("--keep", action=_Named, metavar="NAME=PATH", help="text to stay good at")
     add("--weight", dest="weights", action=_Named, metavar="NAME=NUMBER", help="a source's weight (default: 1)")
@@ -58,14 +62,19 @@ def _add_growth(parser: argparse.ArgumentParser, model_required: bool = True, ex
             "--new-tokens",
             type=int,
             metavar="N",
-            help=f"tokens to add (default: {DEFAULT_NEW_TOKENS}, or just the terms)",
+            help=f"tokens to add (default: {settings.DEFAULT_NEW_TOKENS}, or just the terms)",
         )
-        add("--runtime", choices=["transformers"], help="what must reproduce the tokenizer (default: transformers)")
         add("--terms", metavar="FILE", help="words to make single tokens, one a line")
         add("--prune", action="store_true", default=None, help="give new tokens the ids of unused old ones")
     else:
-        add("--new-tokens", type=int, metavar="N", help=f"the largest size to try (default: {LARGEST_PROFILE_SIZE})")
-    add("--split", choices=SPLITS, help="where text is cut before merging (default: auto)")
+        add(
+            "--new-tokens",
+            type=int,
+            metavar="N",
+            help=f"the largest size to try (default: {settings.LARGEST_PROFILE_SIZE})",
+        )
+    add("--runtime", choices=settings.RUNTIMES, help="what must reproduce the tokenizer (default: transformers)")
+    add("--split", choices=settings.SPLITS, help="where text is cut before merging (default: auto)")
     add(
         "--guard",
         type=float,
@@ -93,55 +102,99 @@ def _add_recipe(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "--config.KEY=VALUE sets any config key, such as --config.stage1.steps=100."
 
 
+def _add_profile(parser: argparse.ArgumentParser) -> None:
+    _add_growth(parser, extends=False)
+    parser.add_argument("--out", default="iptx-profile", metavar="DIR", help=f"for the plot and the terms {_DEFAULT}")
+
+
+def _add_extend(parser: argparse.ArgumentParser) -> None:
+    _add_growth(parser)
+    parser.add_argument("--out", required=True, metavar="DIR", help="the folder to write the tokenizer to")
+
+
+def _add_run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--workdir", required=True, metavar="DIR", help="a folder or gs:// path; the same command resumes"
+    )
+    _add_recipe(parser)
+    add = parser.add_argument_group("several hosts").add_argument
+    add("--distributed", action="store_true", help="find the other hosts through Cloud TPU or Slurm")
+    add("--coordinator", metavar="HOST:PORT", help="or name the first host, with the next two flags")
+    add("--processes", type=int, metavar="N")
+    add("--process-id", type=int, metavar="I")
+
+
+def _add_eval(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("models", nargs="+", metavar="MODEL", help=_MODEL)
+    _add_data(parser, "text to score", required=True)
+    add(
+        "--max-bytes", type=int, default=settings.DEFAULT_EVAL_LIMIT, metavar="N", help=f"sample beyond this {_DEFAULT}"
+    )
+    add("--json", action="store_true", help=_JSON)
+
+
+def _add_generate(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help=_MODEL)
+    add("--prompt", required=True, metavar="TEXT")
+    add("--chat", action="store_true", help="send the prompt as a user's message, through the chat template")
+    add("--system", metavar="TEXT", help="a system message; implies --chat")
+    add("--max-tokens", type=int, default=settings.DEFAULT_GENERATED_TOKENS, metavar="N", help=_DEFAULT)
+    add("--temperature", type=float, metavar="T", help="sample at this temperature (default: 0, greedy)")
+    add("--top-k", type=int, metavar="N", help="sample among the N likeliest tokens")
+    add("--top-p", type=float, metavar="P", help="sample among the likeliest tokens that together have this share")
+    add("--seed", type=int, metavar="N", help="(default: 0)")
+    add("--json", action="store_true", help="print the text and the ids as JSON")
+
+
+def _add_export(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help=_MODEL)
+    add("--gguf", required=True, metavar="FILE", help="the file to write")
+    add("--type", type=str.upper, choices=settings.GGUF_TYPES, default="F16", help=f"of the matrices {_DEFAULT}")
+    add("--inexact", action="store_true", help="accept other ids on unusual input, such as text that is not NFC")
+
+
+def _add_speed(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("base", metavar="BASE", help=_MODEL)
+    add("expanded", metavar="EXPANDED", help=_MODEL)
+    _add_data(parser, "text to time, in each language", required=True)
+    add("--type", default="Q4_0", help=f"a llama.cpp quantisation {_DEFAULT}")
+    add("--tokens", type=int, default=settings.DEFAULT_TIMED_TOKENS, metavar="N", help=f"to time a source {_DEFAULT}")
+    add("--threads", type=int, metavar="N", help="(default: the physical cores, up to 8)")
+    add("--llama-cpp", metavar="DIR", help="the folder with llama-server (default: llama-cpp-python, else PATH)")
+    add("--json", action="store_true", help=_JSON)
+
+
+def _add_plan(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    _add_recipe(parser)
+    add("--workdir", help=argparse.SUPPRESS)  # So that a run's command line works as it is.
+    add("--accelerator", default="tpu-v5p", metavar="NAME", help=f"such as tpu-v6e or h100 {_DEFAULT}")
+    add("--devices", type=int, metavar="N", help="how many of them (default: what the mesh names)")
+    add("--mfu", type=float, default=0.35, help=f"the share of peak FLOPs to assume {_DEFAULT}")
+    add("--json", action="store_true", help=_JSON)
+
+
+_COMMANDS = {
+    "profile": (_add_profile, "Is expansion worth it, and how many tokens?"),
+    "extend": (_add_extend, "Extend a tokenizer, without touching the model."),
+    "run": (_add_run, "Extend a tokenizer and adapt the model. With only --workdir, a demonstration."),
+    "eval": (_add_eval, "Score models in bits per byte."),
+    "generate": (_add_generate, "Continue a prompt, or reply to it."),
+    "export": (_add_export, "Write a model as GGUF, for llama.cpp."),
+    "speed": (_add_speed, "Time a base and its expansion in llama.cpp."),
+    "plan": (_add_plan, "Memory, FLOPs and time of a run, before paying for them."),
+}
+
+
 def _build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="iptx", description="Give a pre-trained language model a better tokenizer.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-
-    def command(name: str, purpose: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
-
-    profile = command("profile", "Is expansion worth it, and how many tokens?")
-    _add_growth(profile, extends=False)
-    profile.add_argument(
-        "--out", default="iptx-profile", metavar="DIR", help="for the plot and the terms (default: iptx-profile)"
-    )
-
-    extend = command("extend", "Extend a tokenizer, without touching the model.")
-    _add_growth(extend)
-    extend.add_argument("--out", required=True, metavar="DIR", help="the folder to write the tokenizer to")
-
-    run = command("run", "Extend a tokenizer and adapt the model. With only --workdir, a demonstration.")
-    run.add_argument("--workdir", required=True, metavar="DIR", help="a folder or gs:// path; the same command resumes")
-    _add_recipe(run)
-    hosts = run.add_argument_group("several hosts")
-    hosts.add_argument("--distributed", action="store_true", help="find the other hosts through Cloud TPU or Slurm")
-    hosts.add_argument("--coordinator", metavar="HOST:PORT", help="or name the first host, with the next two flags")
-    hosts.add_argument("--processes", type=int, metavar="N")
-    hosts.add_argument("--process-id", type=int, metavar="I")
-
-    evaluate = command("eval", "Score models in bits per byte.")
-    evaluate.add_argument("models", nargs="+", metavar="MODEL", help="a Hugging Face name or a local folder")
-    _add_data(evaluate, "text to score", required=True)
-    evaluate.add_argument(
-        "--max-bytes",
-        type=int,
-        default=DEFAULT_EVAL_LIMIT,
-        metavar="N",
-        help="a larger source is sampled (default: %(default)s)",
-    )
-    evaluate.add_argument("--json", action="store_true", help="print JSON instead of a table")
-
-    plan = command("plan", "Memory, FLOPs and time of a run, before paying for them.")
-    _add_recipe(plan)
-    plan.add_argument("--workdir", help=argparse.SUPPRESS)  # So that a run's command line works as it is.
-    plan.add_argument(
-        "--accelerator", default="tpu-v5p", metavar="NAME", help="such as tpu-v6e or h100 (default: %(default)s)"
-    )
-    plan.add_argument("--devices", type=int, metavar="N", help="how many of them (default: what the mesh names)")
-    plan.add_argument(
-        "--mfu", type=float, default=0.35, help="the share of peak FLOPs to assume (default: %(default)s)"
-    )
-    plan.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    for name, (add_flags, purpose) in _COMMANDS.items():
+        add_flags(commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False))
     return parser
 
 

@@ -29,6 +29,9 @@ def join_hosts(coordinator: str | None = None, processes: int | None = None, pro
             cluster_detection_method="deactivate",
             coordinator_bind_address=coordinator,
         )
+    if jax.default_backend() == "cpu":
+        # Only the first host fills that cache, and on JAX 0.12 its cached programs deadlock with the others' new ones.
+        jax.config.update("jax_enable_compilation_cache", False)
     console.quiet = not is_first_host()
 
 

@@ -1,9 +1,12 @@
 """A run's inputs: checked before any long work, hashed, and divided into training and evaluation text."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+from iptx_jax.corpus.conversation import from_json, to_json
 from iptx_jax.corpus.held_out import hold_out, lowest_hashes
 from iptx_jax.corpus.sources import Source, document_hash, open_sources
 from iptx_jax.errors import UserError
@@ -15,7 +18,7 @@ from iptx_jax.models.loading import Checkpoint, random_model, weight_files
 from iptx_jax.settings import RunSettings
 from iptx_jax.storage import digest, digest_files, read_versioned, write_json
 from iptx_jax.tokenizer.folder import TOKENIZER_FILES, Tokenizer
-from iptx_jax.tokenizer.growth import runtime_obstacle
+from iptx_jax.tokenizer.runtimes import transformers_obstacle
 from iptx_jax.tokenizer.splitting import Splitter
 from iptx_jax.tokenizer.terms import read_terms
 from iptx_jax.tokenizer.vocabulary import read_vocabulary
@@ -36,6 +39,10 @@ def _hashes(*texts: Texts) -> frozenset[int]:
     return frozenset(document_hash(text) for each in texts for documents in each.values() for text in documents)
 
 
+def _each(convert: Callable[[Any], Any], texts: Texts) -> Texts:
+    return {name: list(map(convert, documents)) for name, documents in texts.items()}
+
+
 class Inputs:
     def __init__(self, settings: RunSettings) -> None:
         if not settings.data:
@@ -53,9 +60,11 @@ class Inputs:
         self.base = model_folder(settings.model)
         _, self.spec = read_config(self.base)
         Splitter(read_vocabulary(self.base))  # Refuses a tokenizer that cannot be extended.
-        if settings.tokenizer.split in ("marks", "phrases") and (obstacle := runtime_obstacle(self.base)):
+        obstacle = transformers_obstacle(self.base) if settings.tokenizer.runtime == "transformers" else None
+        if obstacle and settings.tokenizer.split in ("marks", "phrases"):
             raise UserError(f"the export would not tokenise as it was trained: {obstacle}; use --split keep")
         self.base_tokenizer = Tokenizer(self.base)
+        self.base_tokenizer.encode_documents([next(source.documents()) for source in self.sources])  # Tries the chats.
         self.layout = choose_layout(settings, self.spec)
         if settings.seq_len > self.spec.context:
             raise UserError(
@@ -122,14 +131,15 @@ class Inputs:
         validation = {
             each.name: hold_out(replace(each, excluded=taken), size) for each in self.sources if self._validates
         }
-        content = {"format_version": FORMAT_VERSION, "evaluation": evaluation, "validation": validation}
-        write_json(folder / "texts.json", content)
+        content = {"evaluation": _each(to_json, evaluation), "validation": _each(to_json, validation)}
+        write_json(folder / "texts.json", {"format_version": FORMAT_VERSION, **content})
 
     def divide(self, folder: Path) -> Division:
         held_out = read_versioned(folder / "texts.json", FORMAT_VERSION)
-        excluded = _hashes(held_out["evaluation"], held_out["validation"]) | self._given_hashes
+        evaluation, validation = (_each(from_json, held_out[part]) for part in ("evaluation", "validation"))
+        excluded = _hashes(evaluation, validation) | self._given_hashes
         training = [replace(source, excluded=excluded) for source in self.sources]
         for source in training:
             if next(source.documents(), None) is None:
                 raise UserError(f"every document of {source.location} is held out; give '{source.name}' other text")
-        return Division(held_out["evaluation"], held_out["validation"], training)
+        return Division(evaluation, validation, training)

@@ -15,12 +15,15 @@ from iptx_jax.adapt.loop import StageRun, stage_steps
 from iptx_jax.adapt.metrics import as_json_lines
 from iptx_jax.adapt.rows import add_rows
 from iptx_jax.config import resolve
+from iptx_jax.console import describe_runtimes, say
+from iptx_jax.export import model_card
 from iptx_jax.export.hugging_face import write_model
 from iptx_jax.hub import Location
 from iptx_jax.inputs import Inputs
 from iptx_jax.models.loading import Checkpoint
 from iptx_jax.results import Scoreboard
 from iptx_jax.storage import Json, check_outside, digest, is_remote
+from iptx_jax.tokenizer.chat import read_template
 from iptx_jax.tokenizer.expansion import Expansion
 from iptx_jax.tokenizer.extend import write_extension
 from iptx_jax.tokenizer.folder import Tokenizer
@@ -45,6 +48,7 @@ def _follow_recipe(inputs: Inputs, work: Workdir) -> Json:
     extend = partial(write_extension, str(settings.model), inputs.base, texts.training, settings.tokenizer)
     extended = work.folder("tokenizer", inputs.tokenizer_key, extend)
     expansion, tokenizer = Expansion.read(extended), Tokenizer(extended)
+    say("\n".join([describe_runtimes(expansion.runtimes), *expansion.notes]))  # While stopping is cheap.
     folders = {work.step_folder("tokens", inputs.tokenizer_key) / source.name: source for source in texts.training}
     corpus = Corpus(texts.training, build_caches(folders, tokenizer), tokenizer.start_id, tokenizer.end_id)
 
@@ -66,4 +70,8 @@ def _follow_recipe(inputs: Inputs, work: Workdir) -> Json:
 
     exported = work.write_model(partial(write_model, model, inputs.base, extended, inputs.export_dtype))
     board.score(point, digest(key, inputs.export_dtype), Checkpoint(exported).load(layout.mesh))
-    return work.finish(board.results(expansion, stages), as_json_lines(records))
+    results = board.results(expansion, stages)
+    card = model_card.render_card(results, chats=read_template(extended) is not None)
+    return work.finish(
+        results, {"metrics.jsonl": as_json_lines(records), f"model/{model_card.FILE_NAME}": card.encode()}
+    )

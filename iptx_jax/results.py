@@ -44,7 +44,7 @@ class Scoreboard:
     def _source_results(self, name: str) -> Json:
         documents, scores = self._texts.evaluation[name], {point: each[name] for point, each in self._scores.items()}
         before, after = (
-            sum(map(len, each.encode(documents))) for each in (self._inputs.base_tokenizer, self._tokenizer)
+            sum(map(len, each.encode_documents(documents))) for each in (self._inputs.base_tokenizer, self._tokenizer)
         )
         return {
             "held_out_documents": len(documents),
@@ -68,6 +68,7 @@ class Scoreboard:
             "new_tokens": len(expansion.tokens),
             "split": expansion.split,
             "split_reason": expansion.split_reason,
+            "runtimes": expansion.runtimes,
             "export_dtype": inputs.export_dtype,
             "sources": {each.name: {"kept": each.kept, **self._source_results(each.name)} for each in inputs.sources},
             "stages": stages,

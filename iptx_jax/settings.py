@@ -8,10 +8,14 @@ from typing import Any
 from iptx_jax.errors import UserError
 
 SPLITS = ("auto", "keep", "marks", "phrases")
+RUNTIMES = ("transformers", "llama.cpp")
 TRAINS = ("new_rows", "embeddings", "lora_embeddings", "lora_body", "all")
 DEFAULT_NEW_TOKENS = 8192
 LARGEST_PROFILE_SIZE = 65536
 DEFAULT_EVAL_LIMIT = 1_000_000
+DEFAULT_GENERATED_TOKENS = 128
+DEFAULT_TIMED_TOKENS = 1000
+GGUF_TYPES = ("F16", "Q8_0", "BF16", "F32")
 
 
 def check_range(key: str, value: float, low: float, high: float = math.inf) -> None:
@@ -20,7 +24,7 @@ def check_range(key: str, value: float, low: float, high: float = math.inf) -> N
         raise UserError(f"{key} is {value}; it must be {allowed}")
 
 
-def _check_choice(key: str, value: Any, choices: Collection[str]) -> None:
+def check_choice(key: str, value: Any, choices: Collection[str]) -> None:
     if value not in choices:
         raise UserError(f"{key} is {value!r}; choose one of {', '.join(choices)}")
 
@@ -30,6 +34,7 @@ class TokenizerSettings:
     new_tokens: int | None = None
     terms: str | None = None
     split: str = "auto"
+    runtime: str = "transformers"
     prune: bool = False
     guard: float = 0.02
     min_count: int = 2
@@ -40,7 +45,8 @@ class TokenizerSettings:
 
     def __post_init__(self) -> None:
         check_range("new_tokens", self.token_budget, 0, 1_000_000)
-        _check_choice("split", self.split, SPLITS)
+        check_choice("split", self.split, SPLITS)
+        check_choice("runtime", self.runtime, RUNTIMES)
         check_range("guard", self.guard, 0)
         check_range("min_count", self.min_count, 1)
         check_range("max_token_length", self.max_token_length, 2)
@@ -53,6 +59,22 @@ class TokenizerSettings:
         if self.new_tokens is not None:
             return self.new_tokens
         return 0 if self.terms else DEFAULT_NEW_TOKENS
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0  # Greedy.
+    top_k: int = 0  # No limit.
+    top_p: float = 1.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_range("temperature", self.temperature, 0)
+        check_range("top_k", self.top_k, 0)
+        check_range("top_p", self.top_p, 1e-9, 1)
+        check_range("seed", self.seed, 0, 2**31)
+        if not self.temperature and (self.top_k or self.top_p < 1):
+            raise UserError("top_k and top_p only apply to sampling; give a temperature too, such as 0.8")
 
 
 @dataclass(frozen=True)
@@ -77,8 +99,8 @@ class Stage:
     keep_tolerance: float = 0.02
 
     def check(self, name: str) -> None:
-        _check_choice(f"{name}.trains", self.trains, TRAINS)
-        _check_choice(f"{name}.decay", self.decay, ("linear", "none"))
+        check_choice(f"{name}.trains", self.trains, TRAINS)
+        check_choice(f"{name}.decay", self.decay, ("linear", "none"))
         for key, value in vars(self).items():
             if not isinstance(value, str | None):
                 low = {"lora_rank": 1, "patience": 1, "clip_norm": 1e-9}.get(key, 0)
@@ -116,8 +138,8 @@ class Hardware:
     loss_chunk: int | None = None
 
     def __post_init__(self) -> None:
-        _check_choice("compute_dtype", self.compute_dtype, ("auto", "float32", "bfloat16"))
-        _check_choice("kernels", self.kernels, ("auto", "plain"))
+        check_choice("compute_dtype", self.compute_dtype, ("auto", "float32", "bfloat16"))
+        check_choice("kernels", self.kernels, ("auto", "plain"))
         for key in ("micro_batch_tokens", "loss_chunk"):
             if (value := getattr(self, key)) is not None:
                 check_range(key, value, 1)
@@ -149,7 +171,7 @@ class RunSettings(Hardware):
         for key in ("batch_size", "seq_len", "checkpoint_every", "eval_bytes"):
             check_range(key, getattr(self, key), 1)
         check_range("seed", self.seed, 0, 2**31)
-        _check_choice("export_dtype", self.export_dtype, ("base", "float32", "bfloat16", "float16"))
+        check_choice("export_dtype", self.export_dtype, ("base", "float32", "bfloat16", "float16"))
 
     @property
     def stages(self) -> dict[str, Stage]:

@@ -42,14 +42,25 @@ def is_remote(path: AnyPath) -> bool:
     return "://" in str(path)
 
 
+@contextmanager
+def atomic_file(path: Path) -> Iterator[Path]:
+    """Yields a scratch path that replaces `path` if the block ends well."""
+    partial = path.with_name(f".{path.name}.partial")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 def write_bytes(path: AnyPath, content: bytes) -> None:
     """Whole or not at all. An object store writes so anyway."""
     if is_remote(path):
         path.write_bytes(content)
         return
-    partial = Path(path).with_name(f".{path.name}.partial")
-    partial.write_bytes(content)
-    partial.replace(path)
+    with atomic_file(Path(path)) as partial:
+        partial.write_bytes(content)
 
 
 def write_json(path: AnyPath, content: Any, compact: bool = False) -> None:

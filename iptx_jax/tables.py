@@ -8,6 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from iptx_jax.console import describe_runtimes
 from iptx_jax.storage import Json
 
 if TYPE_CHECKING:
@@ -16,6 +17,21 @@ if TYPE_CHECKING:
 
 _TERMS_SHOWN = 30
 _WORDS_SHOWN = 8
+_USES_ITS_TOKENS = 0.8
+_MEMORY_ROWS = {
+    "vocabulary": ("vocabulary", 1),
+    "embedding and head, MB": ("embedding_and_head_bytes", 1e6),
+    "file, MB": ("file_bytes", 1e6),
+    "peak memory, MB": ("peak_memory_bytes", 1e6),
+}
+_SPEED_ROWS = {
+    "tokens a prompt": ("tokens_per_prompt", 1),
+    "prefill, ms": ("prefill_seconds", 1e-3),
+    "tokens/s": ("tokens_per_second", 1),
+    "characters/s, reference text": ("reference_characters_per_second", 1),
+    "characters/s, own output": ("own_characters_per_second", 1),
+    "KV cache, MB per 1,000 characters": ("kv_bytes_per_1000_characters", 1e6),
+}
 
 
 def _print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -42,6 +58,7 @@ def print_expansion(expansion: "Expansion") -> None:
     traded = f", in place of {len(expansion.pruned):,} old ones" if expansion.pruned else ""
     print(f"Added {len(expansion.tokens):,} tokens{traded}: {expansion.base_size:,} -> {expansion.size:,}.")
     print(f"Split rule: {expansion.split} ({expansion.split_reason}).")
+    print(describe_runtimes(expansion.runtimes))
     if expansion.sources:
         _print_table(
             ["source", "tokens before", "tokens after", "times fewer", "lines changed", "not NFC"],
@@ -100,6 +117,7 @@ def print_profile(profile: "Profile") -> None:
 
 def print_results(results: Json) -> None:
     print(f"{results['new_tokens']:,} new tokens. Split rule: {results['split']} ({results['split_reason']}).")
+    print(describe_runtimes(results["runtimes"]))
     print("On held-out text, with bits per byte at each point (lower is better):")
     _print_table(
         ["source", "times fewer tokens", "base", "swap", "stage 1", "stage 2"],
@@ -131,6 +149,36 @@ def print_scores(scores: dict[str, dict[str, Any]]) -> None:
             for source, score in by_source.items()
         ),
     )
+
+
+def print_speed(speed: Json) -> None:
+    build = " ".join(speed["instruction_sets"]) or "no vector instructions"
+    print(f"{speed['type']} at batch 1 on {speed['threads']} threads, in {speed['engine']} built with {build}.")
+    if not any(name.startswith(("AVX2", "AVX512", "DOTPROD")) for name in speed["instruction_sets"]):
+        print("That build lacks AVX2 and its like, so it may be far slower than one made for this CPU.")
+
+    def compare(label: str, pair: Json, key: str, unit: float) -> list[str]:
+        base, expanded = pair["base"][key], pair["expanded"][key]
+        figures = (
+            f"{each:,}" if isinstance(each, int) and unit == 1 else f"{each / unit:,.1f}" for each in (base, expanded)
+        )
+        return [label, *figures, _cell(expanded / base if base else None, ".2f")]
+
+    rows = [compare(label, speed["models"], *row) for label, row in _MEMORY_ROWS.items()]
+    for name, pair in speed["sources"].items():
+        rows += [[], *(compare(f"{name}: {label}", pair, *row) for label, row in _SPEED_ROWS.items())]
+    _print_table(["", "base", "expanded", "ratio"], rows)
+    for name, pair in speed["sources"].items():
+        reference, own = (
+            pair["expanded"][key] / pair["base"]["reference_characters_per_second"]
+            for key in ("reference_characters_per_second", "own_characters_per_second")
+        )
+        if reference < 1:
+            print(f"{name} gains nothing, and is {1 - reference:.1%} slower.")
+        elif own < _USES_ITS_TOKENS * reference:
+            print(
+                f"{name}: the model's own output has only {own / reference:.0%} of the reference's characters a token."
+            )
 
 
 def print_plan(plan: Json) -> None:

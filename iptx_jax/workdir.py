@@ -131,10 +131,11 @@ class Workdir:
             if (self.root / name).exists():
                 (self.root / name).rename(previous / name)
 
-    def finish(self, results: Json, metrics: bytes) -> Json:
+    def finish(self, results: Json, files: dict[str, bytes]) -> Json:
         results = {"format_version": FORMAT_VERSION, **results}
         if is_first_host():
-            write_bytes(self.root / "metrics.jsonl", metrics)
+            for name, content in files.items():
+                write_bytes(self.root / name, content)
             write_json(self.root / "results.json", results)
         meet("finished")
         return results

@@ -79,7 +79,7 @@ def time_ours(folder: Path, task: str, arguments: argparse.Namespace) -> dict[st
     from iptx_jax.adapt.batches import Batch, distribute
     from iptx_jax.adapt.rows import add_rows
     from iptx_jax.adapt.step import Trainer
-    from iptx_jax.evaluate.bits_per_byte import sum_scores
+    from iptx_jax.evaluate.likelihood import batch_scores
     from iptx_jax.models.cost import peak_flops, training_flops
     from iptx_jax.models.families import read_config
     from iptx_jax.models.layout import choose_layout
@@ -98,7 +98,7 @@ def time_ours(folder: Path, task: str, arguments: argparse.Namespace) -> dict[st
         if task == "scoring":
             return {
                 "speed": tokens_per_second(
-                    lambda scored=model: np.asarray(sum_scores(scored, batch, layout)), arguments
+                    lambda scored=model: np.asarray(batch_scores(scored, batch, layout)), arguments
                 )
             }
         trainer = Trainer(model, settings.stages[task], 100, layout)

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 from functools import cache
 
 import numpy as np
@@ -54,6 +55,15 @@ CONFIGS = {
     },
 }
 
+CHAT_TEMPLATE = """{% for message in messages %}
+    {% if message.role == 'narrator' %}{{ raise_exception('no narrators') }}{% endif %}
+<|turn|>{{ message.role }}
+{{ message.content }}<|over|>
+{% endfor %}
+{% if add_generation_prompt %}
+<|turn|>assistant
+{% endif %}"""
+
 
 def read(path):
     return json.loads(path.read_text(encoding="utf-8"))
@@ -85,7 +95,7 @@ def write_tokenizer(folder, content=None):
     return folder
 
 
-def write_model(folder, family="llama", tokens=1000, dtype="float32", **changes):
+def write_model(folder, family="llama", tokens=1000, dtype="float32", scale=0.05, **changes):
     """A random model made without PyTorch, which one of the two supported installs lacks."""
     import jax
 
@@ -100,12 +110,24 @@ def write_model(folder, family="llama", tokens=1000, dtype="float32", **changes)
     write(parts / "config.json", CONFIGS[family] | changes)
     model, draw = abstract_model(read_config(parts)[1]), np.random.default_rng(0)
     weights = {
-        name: (draw.normal(size=array.shape) * 0.05 + ("norm/weight" in name)).astype("float32")
+        name: (draw.normal(size=array.shape) * scale + ("norm/weight" in name)).astype("float32")
         for name, array in arrays(model).items()
     }
     folder.mkdir()
     with jax.set_mesh(make_mesh(MeshShape())):
         hugging_face.write_model(with_arrays(model, weights), parts, parts, dtype, folder)
+    return folder
+
+
+def write_chat_model(folder):
+    """With a template, markers for its turns, and two end tokens."""
+    write_model(folder, vocab_size=1002, intermediate_size=64)
+    content = read(folder / "tokenizer.json")
+    for index, marker in enumerate(["<|turn|>", "<|over|>"], start=1000):
+        content["added_tokens"].append(content["added_tokens"][0] | {"id": index, "content": marker})
+    write(folder / "tokenizer.json", content)
+    write(folder / "generation_config.json", {"eos_token_id": [1001, 999]})
+    (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)
     return folder
 
 
@@ -140,6 +162,17 @@ def iptx(*arguments, **options):
     done = subprocess.run(command(*arguments), capture_output=True, text=True, timeout=900, check=False, **options)
     assert done.returncode == 0, done.stderr[-3000:]
     return done
+
+
+def wait_until(condition, processes):
+    """Gives up, and ends the processes, if one of them ends or they seem to hang."""
+    deadline = time.monotonic() + 180
+    while not condition():
+        if time.monotonic() > deadline or any(process.poll() is not None for process in processes):
+            for process in processes:
+                process.kill()
+            raise AssertionError([process.communicate()[1] for process in processes])
+        time.sleep(0.005)
 
 
 def metrics(workdir):

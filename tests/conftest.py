@@ -45,6 +45,20 @@ def transformers():
 
 
 @pytest.fixture(scope="session")
+def llama_cpp():
+    """The folder with llama.cpp's programs."""
+    if not (server := shutil.which("llama-server")):
+        assert not os.environ.get("CI"), "llama.cpp is not on PATH"
+        pytest.skip("needs llama.cpp on PATH, which scripts/test.sh installs if micromamba is there")
+    return Path(server).parent
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    return builders.write_chat_model(tmp_path_factory.mktemp("chat") / "model")
+
+
+@pytest.fixture(scope="session")
 def real_data():
     folder = os.environ.get("IPTX_DATA")
     if not folder:

@@ -6,7 +6,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 
 import numpy as np
 import pytest
@@ -94,7 +93,7 @@ def start_two_hosts(*arguments):
 
 def finish(hosts, status):
     try:
-        logs = [host.communicate(timeout=400)[1] for host in hosts]
+        logs = [host.communicate(timeout=240)[1] for host in hosts]
     finally:
         for host in hosts:
             host.kill()
@@ -116,8 +115,7 @@ def test_two_processes_give_the_losses_of_one_and_resume_its_checkpoint(single, 
 def test_a_signal_to_one_host_makes_both_save_and_exit(tiny_config, tmp_path):
     config = write_config(tmp_path / "config.py", tiny_config(stage1={"steps": 20_000}, checkpoint_every=50_000))
     hosts = start_two_hosts("--workdir", tmp_path / "run", "--config", config)
-    while not any(tmp_path.glob("run/steps/stage1-*/metrics.jsonl")) and all(host.poll() is None for host in hosts):
-        time.sleep(0.05)
+    builders.wait_until(lambda: any(tmp_path.glob("run/steps/stage1-*/metrics.jsonl")), hosts)
     hosts[1].send_signal(signal.SIGTERM)
     logs = finish(hosts, 143)
     step = only(tmp_path, "run/steps/stage1-*/checkpoints/[0-9]*").name

@@ -5,7 +5,6 @@ import math
 import shutil
 import signal
 import subprocess
-import time
 
 import filelock
 import numpy as np
@@ -204,8 +203,7 @@ def test_a_preemption_signal_saves_exits_and_resumes_exactly(tiny_config, tmp_pa
     config = tiny_config(stage1={"steps": 400}, stage2={"steps": 0}, checkpoint_every=1000)
     arguments = ["run", "--workdir", tmp_path / "run", "--config", write_config(tmp_path / "config.py", config)]
     with subprocess.Popen(builders.command(*arguments), stderr=subprocess.PIPE, text=True) as process:
-        while not any(tmp_path.glob("run/steps/stage1-*/metrics.jsonl")) and process.poll() is None:
-            time.sleep(0.005)
+        builders.wait_until(lambda: any(tmp_path.glob("run/steps/stage1-*/metrics.jsonl")), [process])
         process.send_signal(signal.SIGTERM)
         message = process.communicate(timeout=300)[1].splitlines()[-1]
     assert process.returncode == 143

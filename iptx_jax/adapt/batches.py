@@ -112,9 +112,10 @@ class Mixture:
             each = pool.map if any(cache.remote for cache in caches) else map
             windows = np.stack(list(each(lambda at: caches[at[0]].read(at[1], self.seq_len + 1), located)))
         inputs, targets, offsets = windows[:, :-1], windows[:, 1:], np.arange(self.seq_len)
-        batch.ids[: len(windows)] = np.where(inputs == BOUNDARY, self.corpus.start_id, inputs)
-        batch.positions[: len(windows)] = offsets - np.maximum.accumulate((inputs == BOUNDARY) * offsets, axis=1)
-        batch.targets[: len(windows)] = np.where(targets == BOUNDARY, self.corpus.end_id, targets)
+        first_ids = np.where(inputs == BOUNDARY, self.corpus.start_id, BOUNDARY - 1 - inputs)
+        batch.ids[: len(windows)] = np.where(inputs < 0, first_ids, inputs)
+        batch.positions[: len(windows)] = offsets - np.maximum.accumulate((inputs < 0) * offsets, axis=1)
+        batch.targets[: len(windows)] = np.where(targets == BOUNDARY, self.corpus.end_id, targets.clip(NO_TARGET))
         return batch
 
     def batch(self, step: int, layout: Layout) -> Batch:

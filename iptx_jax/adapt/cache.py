@@ -11,13 +11,14 @@ import jax
 import numpy as np
 
 from iptx_jax.console import track
+from iptx_jax.corpus.conversation import Conversation
 from iptx_jax.corpus.sources import Source
 from iptx_jax.hosts import wait_for
 from iptx_jax.storage import AnyPath, is_remote, read_versioned, write_bytes, write_json
-from iptx_jax.tokenizer.library import Encoder
+from iptx_jax.tokenizer.folder import Tokenizer
 
 FORMAT_VERSION = 1
-BOUNDARY = -1  # Stands before each document.
+BOUNDARY = -1  # Stands before each plain document.
 
 _SHARD_CHARACTERS = 2**23
 _DOCUMENTS_AT_ONCE = 256
@@ -61,12 +62,16 @@ class TokenCache:
         return np.concatenate(pieces)
 
 
-def _encode(documents: list[str], encoder: Encoder) -> bytes:
-    pieces = []
+def _framed(document: str, ids: list[int]) -> np.ndarray:
+    """A conversation starts as its template has it, so its own first id is made negative to mark the start."""
+    return np.array([BOUNDARY - 1 - ids[0], *ids[1:]] if isinstance(document, Conversation) else [BOUNDARY, *ids], _ID)
+
+
+def _encode(documents: list[str], tokenizer: Tokenizer) -> bytes:
+    pieces: list[np.ndarray] = []
     for first in range(0, len(documents), _DOCUMENTS_AT_ONCE):
-        pieces += [
-            np.array([BOUNDARY, *ids], _ID) for ids in encoder.encode(documents[first : first + _DOCUMENTS_AT_ONCE])
-        ]
+        some = documents[first : first + _DOCUMENTS_AT_ONCE]
+        pieces += map(_framed, some, tokenizer.encode_documents(some))
     return np.concatenate(pieces).tobytes()
 
 
@@ -101,7 +106,7 @@ def _write_index(folder: AnyPath, parts: int) -> None:
     write_json(folder / _INDEX, {"format_version": FORMAT_VERSION, "tokens": tokens})
 
 
-def build_caches(sources: Mapping[AnyPath, Source], encoder: Encoder) -> list[TokenCache]:
+def build_caches(sources: Mapping[AnyPath, Source], tokenizer: Tokenizer) -> list[TokenCache]:
     """Writes what is missing in each source's folder. The shards are the same on any number of hosts."""
     host, hosts = jax.process_index(), jax.process_count()
     divided = {folder: source.parts() for folder, source in sources.items()}
@@ -116,7 +121,7 @@ def build_caches(sources: Mapping[AnyPath, Source], encoder: Encoder) -> list[To
         block = -1
         for block, documents in enumerate(part.batches(_SHARD_CHARACTERS)):
             if (number + block * sharing) % hosts == host and not _shard(folder, index, block).exists():
-                write_bytes(_shard(folder, index, block), _encode(documents, encoder))
+                write_bytes(_shard(folder, index, block), _encode(documents, tokenizer))
         if number % hosts == host:
             write_json(_listing(folder, index), {"format_version": FORMAT_VERSION, "shards": block + 1})
     for folder in unfinished if host == 0 else []:

@@ -39,7 +39,7 @@ def _read_json_lines(path: Path, column: str) -> Iterator[str]:
             raise UserError(f"{where}: broken JSON ({error.args[0]}); write one object a line") from error
         if not isinstance(record, dict):
             raise UserError(f'{where}: not a JSON object; write one {{"{column}": ...}} a line')
-        yield as_text(record[find_column(record, column, where)], where)
+        yield as_text(record[find_column(record, column, where)], where, record.get("tools"))
 
 
 def _read_parquet(path: Path, column: str) -> Iterator[str]:

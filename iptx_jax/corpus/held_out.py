@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Iterable, Iterator
 
+from iptx_jax.corpus.conversation import Conversation
 from iptx_jax.corpus.sources import Source, document_hash
 from iptx_jax.errors import UserError
 
@@ -42,7 +43,10 @@ def hold_out(source: Source, min_bytes: int) -> list[str]:
 
 
 def _passages(text: str) -> Iterator[str]:
-    """Cuts after a line end or else before a space, so that words stay whole."""
+    """Cuts after a line end or else before a space, so that words stay whole. A conversation is not cut."""
+    if isinstance(text, Conversation):
+        yield text
+        return
     data, start = text.encode(), 0
     while len(data) - start > _PASSAGE_BYTES:
         low, high = start + _PASSAGE_BYTES // 2, start + _PASSAGE_BYTES
@@ -65,3 +69,10 @@ def sample_passages(documents: list[str], max_bytes: int) -> list[str]:
         if size >= max_bytes:
             break
     return sample
+
+
+def sample_text(source: Source, max_bytes: int) -> list[str]:
+    """All of a source's documents, or passages of it if it has over `max_bytes`."""
+    documents, _ = lowest_hashes([source], max_bytes)
+    fits = sum(len(text.encode()) for text in documents) < max_bytes
+    return list(source.documents()) if fits else sample_passages(documents, max_bytes)

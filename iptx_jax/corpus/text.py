@@ -7,6 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from iptx_jax.corpus import conversation
 from iptx_jax.errors import UserError
 
 MAX_LINE_CHARS = 64 * 2**20
@@ -48,14 +49,18 @@ def find_column(names: Iterable[str], column: str, where: object) -> str:
     matches = [name for name in names if name == column] or [n for n in names if fold(n) == fold(column)]
     if len(matches) > 1:
         raise UserError(f"{where}: several columns are named '{column}'; rename all but one")
+    if not matches and column == "text":
+        matches = [name for name in names if fold(name) == conversation.COLUMN]
     if not matches:
         raise UserError(f"{where}: no column '{column}' among {names[:10]}; name the right one with --column")
     return matches[0]
 
 
-def as_text(value: Any, where: object) -> str:
+def as_text(value: Any, where: object, tools: Any = None) -> str:
     if value is None:
         return ""
+    if isinstance(value, list) and all(isinstance(message, dict) for message in value):
+        value = conversation.read_conversation(value, tools, where)
     if isinstance(value, bytes):
         value = value.decode(errors="surrogateescape")
     if not isinstance(value, str):

@@ -2,18 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
-import jax
-
-from iptx_jax.adapt.rows import add_rows
-from iptx_jax.corpus.held_out import lowest_hashes, sample_passages
+from iptx_jax.corpus.held_out import sample_text
 from iptx_jax.corpus.sources import Locations, open_sources
 from iptx_jax.evaluate.bits_per_byte import Score, measure
+from iptx_jax.evaluate.folder import open_model
 from iptx_jax.hub import Location, model_folder
 from iptx_jax.models.families import read_config
-from iptx_jax.models.layout import choose_layout
-from iptx_jax.models.loading import Checkpoint
-from iptx_jax.settings import DEFAULT_EVAL_LIMIT, Hardware, check_range
-from iptx_jax.tokenizer.folder import Tokenizer
+from iptx_jax.settings import DEFAULT_EVAL_LIMIT, check_range
 
 
 def score(
@@ -27,17 +22,10 @@ def score(
     sources = open_sources(data, columns=columns)
     for name in models:
         read_config(model_folder(name))
-    texts = {}
-    for source in sources:
-        documents, _ = lowest_hashes([source], max_bytes)
-        fits = sum(len(text.encode()) for text in documents) < max_bytes
-        texts[source.name] = list(source.documents()) if fits else sample_passages(documents, max_bytes)
+    texts = {source.name: sample_text(source, max_bytes) for source in sources}
     scores = {}
     for name in models:
-        checkpoint = Checkpoint(model_folder(name, weights=True))
-        tokenizer, layout = Tokenizer(checkpoint.folder), choose_layout(Hardware(), checkpoint.spec)
-        with jax.set_mesh(layout.mesh):
-            model = add_rows(checkpoint.load(layout.mesh), tokenizer.size, {})
+        with open_model(name) as (model, tokenizer, layout):
             scores[str(name)] = {
                 source: measure(model, tokenizer, documents, layout, f"{name} on {source}")
                 for source, documents in texts.items()

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from iptx_jax.models.attention import Attention, rotation
+from iptx_jax.models.attention import Attention, Turn, rotation
 from iptx_jax.models.experts import Experts
 from iptx_jax.models.layers import FeedForward, Norm, ShortConvolution
 from iptx_jax.models.sharding import BATCH, constrain
@@ -27,16 +27,19 @@ class Layer(nnx.Module):
             else FeedForward(spec, kind.feed_forward == "swiglu", rngs)
         )
 
-    def __call__(self, x_BLD: jax.Array, positions_BL: jax.Array, turn: Any, compute: Compute) -> jax.Array:
+    def __call__(
+        self, x_BLD: jax.Array, positions_BL: jax.Array, turn: Turn, compute: Compute, past: Any = None
+    ) -> tuple[jax.Array, Any]:
+        """`past` is what the mixer keeps between the steps of decoding. It comes back with these tokens added."""
         y = self.mixer_norm(x_BLD)
         if isinstance(self.mixer, Attention):
-            y = self.mixer(y, positions_BL, turn, compute)
+            y, past = self.mixer(y, positions_BL, turn, compute, past)
         else:
-            y = self.mixer(y, positions_BL)
+            y, past = self.mixer(y, positions_BL, past)
         x_BLD = constrain(x_BLD + y, BATCH)
         y = self.feed_forward_norm(x_BLD)
         y = self.feed_forward(y, compute) if isinstance(self.feed_forward, Experts) else self.feed_forward(y)
-        return constrain(x_BLD + y, BATCH)
+        return constrain(x_BLD + y, BATCH), past
 
 
 class Decoder(nnx.Module):
@@ -58,17 +61,19 @@ class Decoder(nnx.Module):
     def token_tables(self) -> list[Table]:
         return [self.embedding] if self.head is None else [self.embedding, self.head]
 
-    def __call__(self, ids_BL: jax.Array, positions_BL: jax.Array, compute: Compute) -> jax.Array:
-        """A row may pack several documents: each starts where the position is 0."""
+    def embed(self, ids_BL: jax.Array, positions_BL: jax.Array, compute: Compute) -> tuple[jax.Array, Turn]:
         x_BLD = self.embedding(ids_BL, compute.dtype)
         if self.positions is not None:
             x_BLD += self.positions(positions_BL, compute.dtype)
-        turn = rotation(self.spec, positions_BL)
+        return constrain(x_BLD, BATCH), rotation(self.spec, positions_BL)
+
+    def __call__(self, ids_BL: jax.Array, positions_BL: jax.Array, compute: Compute) -> jax.Array:
+        """A row may pack several documents: each starts where the position is 0."""
+        x_BLD, turn = self.embed(ids_BL, positions_BL, compute)
 
         def apply(x_BLD: jax.Array, layer: Layer) -> tuple[jax.Array, None]:
-            return layer(x_BLD, positions_BL, turn, compute), None
+            return layer(x_BLD, positions_BL, turn, compute)
 
-        x_BLD = constrain(x_BLD, BATCH)
         for stack in self.layers:
             body = jax.checkpoint(apply) if compute.remat else apply
             x_BLD, _ = jax.lax.scan(body, x_BLD, stack, unroll=compute.unroll)

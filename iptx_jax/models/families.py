@@ -18,6 +18,7 @@ class Family:
     """
 
     read_spec: Callable[[Json], Spec]
+    gguf_name: str  # llama.cpp's name for the architecture.
     names: dict[str, str]
     layer_names: dict[str, str]
     layer_prefix: str = "model.layers.{layer}."
@@ -216,13 +217,13 @@ _LFM2_LAYER = _LLAMA_LAYER | {
 }
 
 FAMILIES = {
-    "gpt2": Family(_gpt2, _GPT2_NAMES, _GPT2_LAYER, layer_prefix="transformer.h.{layer}.", transposed=False),
-    "llama": Family(_llama, _LLAMA_NAMES, _LLAMA_LAYER),
-    "mistral": Family(_mistral, _LLAMA_NAMES, _LLAMA_LAYER),
-    "qwen2": Family(_qwen2, _LLAMA_NAMES, _LLAMA_LAYER),
-    "qwen3": Family(_qwen3, _LLAMA_NAMES, _LLAMA_LAYER),
-    "lfm2": Family(_lfm2, _LFM2_NAMES, _LFM2_LAYER),
-    "lfm2_moe": Family(_lfm2_moe, _LFM2_NAMES, _LFM2_LAYER),
+    "gpt2": Family(_gpt2, "gpt2", _GPT2_NAMES, _GPT2_LAYER, layer_prefix="transformer.h.{layer}.", transposed=False),
+    "llama": Family(_llama, "llama", _LLAMA_NAMES, _LLAMA_LAYER),
+    "mistral": Family(_mistral, "llama", _LLAMA_NAMES, _LLAMA_LAYER),
+    "qwen2": Family(_qwen2, "qwen2", _LLAMA_NAMES, _LLAMA_LAYER),
+    "qwen3": Family(_qwen3, "qwen3", _LLAMA_NAMES, _LLAMA_LAYER),
+    "lfm2": Family(_lfm2, "lfm2", _LFM2_NAMES, _LFM2_LAYER),
+    "lfm2_moe": Family(_lfm2_moe, "lfm2moe", _LFM2_NAMES, _LFM2_LAYER),
 }
 
 

@@ -97,6 +97,14 @@ class ShortConvolution(nnx.Module):
         self.taps = Taps(spec, rngs)
         self.down = Linear(spec.width, spec.width, spec.convolution_bias, rngs)
 
-    def __call__(self, x_BLD: jax.Array, positions_BL: jax.Array) -> jax.Array:
+    def __call__(
+        self, x_BLD: jax.Array, positions_BL: jax.Array, past_BTD: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """`past_BTD` is the taps' input for the tokens just before, when decoding."""
         gated_BLD = _split_units(self.input_gate(x_BLD)) * _split_units(self.signal(x_BLD))
-        return self.down(_split_units(self.output_gate(x_BLD)) * self.taps(gated_BLD, positions_BL))
+        before = 0 if past_BTD is None else past_BTD.shape[1]
+        if past_BTD is not None:
+            gated_BLD = jnp.concatenate([past_BTD, gated_BLD], 1)
+            past_BTD, positions_BL = gated_BLD[:, -before:], jnp.pad(positions_BL, ((0, 0), (before, 0)))
+        mixed_BLD = self.taps(gated_BLD, positions_BL)[:, before:]
+        return self.down(_split_units(self.output_gate(x_BLD)) * mixed_BLD), past_BTD

@@ -44,23 +44,23 @@ def random_model(spec: Spec, mesh: Mesh, seed: int) -> Decoder:
 
 
 class Checkpoint:
-    """A Hugging Face folder, checked against its config. Nothing large is read until `load`."""
+    """A Hugging Face folder, checked against its config. Nothing large is read until it is asked for."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.family, self.spec = read_config(folder)
-        self._tensors = _open_tensors(folder, self.family)
+        self.tensors = _open_tensors(folder, self.family)
         self._model = abstract_model(self.spec)
         self._placements = {name: place(name, self.family, self.spec) for name in arrays(self._model)}
         self._drop_tied_head()
         self._check()
         # The commonest type among the matrices: norms and buffers are sometimes kept wider.
-        dtypes = [tensor.get_dtype() for tensor in self._tensors.values() if len(tensor.get_shape()) == 2]
+        dtypes = [tensor.get_dtype() for tensor in self.tensors.values() if len(tensor.get_shape()) == 2]
         self.dtype = _DTYPES[max(dtypes, key=dtypes.count)]
 
     def _drop_tied_head(self) -> None:
-        if self.spec.tied and (head := self._tensors.pop("lm_head.weight", None)) is not None:
-            embedding = self._tensors.setdefault(self.family.names["embedding"] + ".weight", head)
+        if self.spec.tied and (head := self.tensors.pop("lm_head.weight", None)) is not None:
+            embedding = self.tensors.setdefault(self.family.names["embedding"] + ".weight", head)
             if not np.array_equal(embedding[:], head[:]):
                 raise UserError(
                     f"{self.folder}: lm_head.weight differs from the embedding that config.json ties it to; "
@@ -74,12 +74,12 @@ class Checkpoint:
             *inputs, outputs = array.shape[placement.tensors.ndim :]
             shape = [*inputs, outputs * placement.parts]
             wanted |= dict.fromkeys(placement.tensors.ravel().tolist(), shape[::-1] if placement.transposed else shape)
-        if unused := self._tensors.keys() - wanted.keys():
+        if unused := self.tensors.keys() - wanted.keys():
             raise UserError(f"{self.folder}: tensor {min(unused)} is not supported; choose a model without it")
         for name, shape in wanted.items():
-            if name not in self._tensors:
+            if name not in self.tensors:
                 raise UserError(f"{self.folder}: tensor {name} is missing; download or save the model again")
-            found, dtype = self._tensors[name].get_shape(), self._tensors[name].get_dtype()
+            found, dtype = self.tensors[name].get_shape(), self.tensors[name].get_dtype()
             if found != shape or dtype not in _DTYPES:
                 raise UserError(
                     f"{self.folder}: tensor {name} is {dtype} {found}, but config.json means floats {shape}; "
@@ -95,10 +95,10 @@ class Checkpoint:
         window = (*inputs, slice(outputs.start + shift, outputs.stop + shift))
         names = np.asarray(placement.tensors[index[:leading]])
         pieces = [
-            self._tensors[name][window[::-1]].T if placement.transposed else self._tensors[name][window]
+            self.tensors[name][window[::-1]].T if placement.transposed else self.tensors[name][window]
             for name in names.ravel().tolist()
         ]
-        dtype = jnp.dtype(_DTYPES[self._tensors[str(placement.tensors.flat[0])].get_dtype()])
+        dtype = jnp.dtype(_DTYPES[self.tensors[str(placement.tensors.flat[0])].get_dtype()])
         return np.array(pieces, dtype).reshape(*names.shape, *pieces[0].shape)
 
     def load(self, mesh: Mesh) -> Decoder:

@@ -37,6 +37,7 @@ class Expansion:
     size: int
     split: str
     split_reason: str
+    runtimes: dict[str, str | None]  # Why each would give other ids, if it would.
     notes: list[str]
     sources: dict[str, SourceSummary]
     terms: list[TermStatus]

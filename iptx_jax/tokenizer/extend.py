@@ -13,12 +13,13 @@ from iptx_jax.errors import UserError
 from iptx_jax.hub import Location, model_folder
 from iptx_jax.settings import TokenizerSettings
 from iptx_jax.storage import atomic_folder, check_outside, check_replaceable
-from iptx_jax.tokenizer import pruning
+from iptx_jax.tokenizer import llama_cpp, pruning
 from iptx_jax.tokenizer.counting import WordCounter
 from iptx_jax.tokenizer.encoding import WordEncoder
 from iptx_jax.tokenizer.expansion import FILE_NAME, Expansion, NewToken, SourceSummary, old_pieces
 from iptx_jax.tokenizer.folder import TOKENIZER_FILES, write_tokenizer
 from iptx_jax.tokenizer.growth import Growth
+from iptx_jax.tokenizer.runtimes import runtime_obstacles
 from iptx_jax.tokenizer.splitting import Splitter
 from iptx_jax.tokenizer.strings import as_strings
 
@@ -71,14 +72,16 @@ def write_extension(
         )
         for token, found in pieces.items()
     ]
+    summaries = _summarise(growth, encoder, uses)
     expansion = Expansion(
         base_model=name,
         base_size=len(growth.base),
         size=len(vocabulary),
         split=growth.split.rule,
         split_reason=growth.split.reason,
-        notes=growth.notes,
-        sources=_summarise(growth, encoder, uses),
+        runtimes=runtime_obstacles(base, growth.base, vocabulary),
+        notes=growth.notes + _changes_to_kept_text(growth, summaries),
+        sources=summaries,
         terms=growth.terms,
         pruned=pruned,
         tokens=tokens,
@@ -104,7 +107,7 @@ def _prune(growth: Growth) -> list[str]:
 def _share_of_lines_changed(old: WordEncoder, new: WordEncoder, lines: list[str]) -> float:
     encodings = []
     for encoder in (old, new):
-        if encoder is old or new.vocabulary.pre_tokenizer != old.vocabulary.pre_tokenizer:
+        if encoder is old or not new.vocabulary.cuts_like(old.vocabulary):
             words, line_of_word = Splitter(encoder.vocabulary).split(as_strings(lines))
         ids, offsets = encoder.encode(words)
         encodings.append(np.split(ids, offsets[np.searchsorted(line_of_word, range(1, len(lines)))]))
@@ -125,3 +128,15 @@ def _summarise(growth: Growth, encoder: WordEncoder, uses: list[np.ndarray]) -> 
         )
         for scan, before, after in zip(growth.scans, growth.base_tokens(), uses, strict=True)
     }
+
+
+def _changes_to_kept_text(growth: Growth, summaries: dict[str, SourceSummary]) -> list[str]:
+    """Our own rules leave kept text's cuts alone, but llama.cpp's replaces the base's for all text."""
+    if growth.split.pre_tokenizer is not llama_cpp.MARKS_RULE:
+        return []
+    return [
+        f"Under llama.cpp's rule, {kept.lines_changed:.2%} of the lines of {name} get other ids, and its token "
+        f"count changes by {kept.tokens_after / kept.tokens_before - 1:+.2%}."
+        for name, kept in summaries.items()
+        if kept.kept
+    ] or ["llama.cpp's rule may cut numbers, line ends and code differently. Give --keep text to see by how much."]

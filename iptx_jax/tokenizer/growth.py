@@ -8,23 +8,16 @@ from pathlib import Path
 from iptx_jax.console import say
 from iptx_jax.corpus.sources import Source
 from iptx_jax.settings import TokenizerSettings
-from iptx_jax.storage import read_optional_json
-from iptx_jax.tokenizer import learning, rules, terms
+from iptx_jax.tokenizer import learning, llama_cpp, rules, terms
 from iptx_jax.tokenizer.counting import WordCounter
 from iptx_jax.tokenizer.encoding import WordEncoder
+from iptx_jax.tokenizer.runtimes import transformers_obstacle
 from iptx_jax.tokenizer.splitting import Splitter
 from iptx_jax.tokenizer.strings import as_strings
 from iptx_jax.tokenizer.vocabulary import read_vocabulary
 
 _WORD_SHARE = 0.75  # Of the budget, spent inside words before phrases may compete.
 _FEW_USES = 5
-
-
-def runtime_obstacle(folder: Path) -> str | None:
-    """Why the model would be run with the base's split rule, even if its files had another."""
-    if read_optional_json(folder / "config.json").get("model_type") == "qwen2":
-        return "transformers applies its own rule to qwen2 models, whatever their files say"
-    return None
 
 
 class Growth:
@@ -48,15 +41,20 @@ class Growth:
         samples = [scan.sample for scan in self.scans if not scan.source.kept]
         if listed:
             samples.append(random.Random(0).sample(listed, len(listed)))  # Shuffled, as the others are.
-        self.split = rules.choose_split(self.base, settings.split, samples, runtime_obstacle(folder))
+        if settings.runtime == "llama.cpp":
+            self.split = rules.choose_llama_cpp_split(self.base, settings.split, samples)
+        else:
+            self.split = rules.choose_split(self.base, settings.split, samples, transformers_obstacle(folder))
         self.vocabulary = rules.with_pre_tokenizer(self.base, self.split.pre_tokenizer)
+        if settings.runtime == "llama.cpp":
+            self.notes += llama_cpp.conform(self.vocabulary)
         self.words = self.single_words = self._counter.words(self.scans, Splitter(self.vocabulary))
         self._grow(listed)
 
     def _grow(self, listed: list[str]) -> None:
         phrases, phrase_splitter = self.split.rule == "phrases", Splitter(self.vocabulary, default_cuts="phrases")
         if phrases:
-            terms.reach_lookup_words(self.vocabulary, phrase_splitter)
+            terms.reach_lookup_words(self.vocabulary, phrase_splitter, " a")  # Lookup fails inside a phrase.
         if listed:
             self.terms += terms.add_terms(self.vocabulary, listed, phrases)
         if self.settings.new_tokens is not None and self._room < 0:
@@ -93,5 +91,6 @@ class Growth:
 
     def base_tokens(self) -> list[int]:
         """For each source, its length under the base tokenizer."""
-        words = self.words if self.split.rule == "keep" else self._counter.words(self.scans, self.base_splitter)
+        unchanged = self.split.rule == "keep" and self.vocabulary.cuts_like(self.base)
+        words = self.words if unchanged else self._counter.words(self.scans, self.base_splitter)
         return [int(self.base_encoder.histogram(part).sum()) for part in words]

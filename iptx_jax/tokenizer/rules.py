@@ -2,14 +2,15 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import regex
 
 from iptx_jax.errors import UserError
 from iptx_jax.storage import Json
-from iptx_jax.tokenizer.splitting import GPT2_PATTERN, Splitter, pattern_of
+from iptx_jax.tokenizer import llama_cpp
+from iptx_jax.tokenizer.splitting import GPT2_PATTERN, Splitter, pattern_of, split_step
 from iptx_jax.tokenizer.vocabulary import Vocabulary, components
 
 _LETTER = r"\p{L}"
@@ -70,8 +71,7 @@ def _explicit_steps(vocabulary: Vocabulary) -> list[Json]:
     for step in components(vocabulary.pre_tokenizer):
         # With a prefix space, ByteLevel would put one before each word that an earlier step cut.
         if step["type"] == "ByteLevel" and step.get("use_regex", True) and not step["add_prefix_space"]:
-            split = {"type": "Split", "pattern": {"Regex": GPT2_PATTERN}, "behavior": "Isolated", "invert": False}
-            steps += [split, {**step, "use_regex": False}]
+            steps += [split_step(GPT2_PATTERN), {**step, "use_regex": False}]
         else:
             steps.append(step)
     return steps
@@ -100,7 +100,11 @@ def with_pre_tokenizer(vocabulary: Vocabulary, pre_tokenizer: Json | None) -> Vo
 
 
 def choose_split(
-    vocabulary: Vocabulary, rule: str, samples: Sequence[list[str]], obstacle: str | None = None
+    vocabulary: Vocabulary,
+    rule: str,
+    samples: Sequence[list[str]],
+    obstacle: str | None = None,
+    widen: Callable[[Vocabulary, str, bool], Json | None] = rewrite,
 ) -> SplitChoice:
     """Resolves `rule` for the targets' sample lines. `obstacle` says why the runtime needs the base's rule."""
     unchanged, splitter = vocabulary.pre_tokenizer, Splitter(vocabulary)
@@ -112,7 +116,7 @@ def choose_split(
         return SplitChoice("keep", "the base's rule does not cut this text at combining marks", unchanged)
     if not splitter.cuts_text:
         return SplitChoice(rule, "as asked", unchanged)
-    rewritten = rewrite(vocabulary, marks, phrases=rule == "phrases")
+    rewritten = widen(vocabulary, marks, rule == "phrases")
     if rewritten is None:
         obstacle = "the base's rule is not a regex of the GPT-2, Llama 3, Qwen or LFM2 kind"
         if rule != "auto":
@@ -128,3 +132,19 @@ def choose_split(
     scripts = dict.fromkeys(unicodedata.name(mark).split()[0].title() for mark in marks)
     reason = f"the base's rule cuts at {', '.join(scripts)} marks, into up to {gain:.1f} times as many pieces"
     return SplitChoice("marks", reason, rewritten)
+
+
+def choose_llama_cpp_split(vocabulary: Vocabulary, rule: str, samples: Sequence[list[str]]) -> SplitChoice:
+    """Like `choose_split`, among the rules that llama.cpp has."""
+    if rule == "phrases" and vocabulary.byte_level:
+        raise UserError("llama.cpp has no split rule for phrases; use --split auto, or drop --runtime llama.cpp")
+    if llama_cpp.has_cuts(vocabulary):
+        choice = choose_split(vocabulary, rule, samples, widen=lambda *_: llama_cpp.MARKS_RULE)
+    elif rule == "keep" or not vocabulary.byte_level:
+        cure = "use --split auto" if vocabulary.byte_level else "drop --runtime llama.cpp"
+        raise UserError(f"llama.cpp does not have the base's split rule; {cure}")
+    else:
+        choice = SplitChoice("marks", "llama.cpp does not have the base's rule", llama_cpp.MARKS_RULE)
+    if choice.pre_tokenizer is llama_cpp.MARKS_RULE:
+        return replace(choice, reason=f"{choice.reason}; llama.cpp's qwen35 rule takes its place")
+    return choice

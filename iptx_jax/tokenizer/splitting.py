@@ -31,6 +31,10 @@ def pattern_of(step: Json) -> str:
     return pattern["Regex"] if "Regex" in pattern else regex.escape(pattern["String"])
 
 
+def split_step(pattern: str) -> Json:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
 def _unsupported(step: Json) -> UserError:
     name = " ".join([step["type"], step.get("behavior", "")]).strip()
     return UserError(f"tokenizer.json has a {name} step, which is not supported; choose a model without it")
@@ -62,6 +66,10 @@ def _cut_pattern(step: Json) -> str | None:
     raise _unsupported(step)
 
 
+def cut_patterns(vocabulary: Vocabulary) -> tuple[str, ...]:
+    return tuple(pattern for step in components(vocabulary.pre_tokenizer) if (pattern := _cut_pattern(step)))
+
+
 def _isolator(pattern: str) -> Callable[[str], list[str]]:
     """A function from text to the pattern's matches and the stretches between them, empty ones too."""
     compiled = regex.compile(f"({pattern})")
@@ -78,7 +86,7 @@ class Splitter:
     """
 
     def __init__(self, vocabulary: Vocabulary, default_cuts: str | None = "words") -> None:
-        normalisers = components(vocabulary.content.get("normalizer"))
+        normalisers = components(vocabulary.normalizer)
         steps = components(vocabulary.pre_tokenizer)
         self._adds_space = any(
             step["type"] == "Prepend" or step.get("prepend_scheme", "never") != "never" or step.get("add_prefix_space")
@@ -89,7 +97,7 @@ class Splitter:
             for step in normalisers
             if step["type"] != "Prepend" and step.get("content") != SENTENCEPIECE_SPACE
         ]
-        patterns = [pattern for step in steps if (pattern := _cut_pattern(step))]
+        patterns = list(cut_patterns(vocabulary))
         self.cuts_text = bool(patterns)
         if default_cuts and not any(r"\p{L" in pattern for pattern in patterns):
             patterns.append(_PLAIN_PHRASES if default_cuts == "phrases" else _PLAIN_WORDS)

@@ -54,15 +54,15 @@ def _reach(encoder: WordEncoder, word: bytes) -> None:
         vocabulary.add_merge(vocabulary.tokens[ids[index]], vocabulary.tokens[ids[index + 1]])
 
 
-def reach_lookup_words(vocabulary: Vocabulary, splitter: Splitter) -> None:
-    """Whole-word lookup does not work inside a phrase, so words that rely on it get merges to their old ids."""
+def reach_lookup_words(vocabulary: Vocabulary, splitter: Splitter, followed_by: str = "") -> None:
+    """Gives merges to words that only whole-word lookup reaches, if the splitter keeps them with `followed_by`."""
     if not vocabulary.looks_up_words:
         return
     encoder = WordEncoder(vocabulary)
     words = [vocabulary.raw(token) for token in vocabulary.ids if token not in vocabulary.added]
     lengths = np.diff(encoder.merge(pa.array(words, pa.large_binary())).offsets)
     for index in np.flatnonzero(lengths > 1):
-        phrase = words[index].decode(errors="replace") + " a"
+        phrase = words[index].decode(errors="replace") + followed_by
         if splitter.cut(phrase) == [phrase]:
             _reach(encoder, words[index])
 

@@ -32,6 +32,7 @@ class Vocabulary:
     def __init__(self, content: Json) -> None:
         model = content["model"]
         self.content = content
+        self.normalizer: Json | None = content.get("normalizer")
         self.pre_tokenizer: Json | None = content.get("pre_tokenizer")
         self.added = {token["content"]: token for token in content.get("added_tokens", [])}
         # Once model.vocab grows, `tokenizers` renumbers any added token that is not written into it.
@@ -51,6 +52,9 @@ class Vocabulary:
         other = copy.copy(self)
         other.ids, other.tokens, other.merges = dict(self.ids), list(self.tokens), list(self.merges)
         return other
+
+    def cuts_like(self, other: "Vocabulary") -> bool:
+        return (self.normalizer, self.pre_tokenizer) == (other.normalizer, other.pre_tokenizer)
 
     def raw(self, token: str) -> bytes:
         if token in self.added:
@@ -95,7 +99,9 @@ class Vocabulary:
     def to_json(self) -> Json:
         vocab = {token: index for index, token in enumerate(self.tokens) if token}
         model = {**self.content["model"], "type": "BPE", "vocab": vocab, "merges": self.merges}
-        return {**self.content, "pre_tokenizer": self.pre_tokenizer, "model": model}
+        steps = {"normalizer": self.normalizer, "pre_tokenizer": self.pre_tokenizer}
+        model["ignore_merges"] = self.looks_up_words
+        return {**self.content, **steps, "added_tokens": list(self.added.values()), "model": model}
 
 
 def _model_type(model: Json) -> str:
