@@ -58,8 +58,7 @@ def lower(settings: RunSettings, stage: str, platform: str) -> None:
 def compile_for_cpu(settings: RunSettings, stage: str) -> None:
     settings = dataclasses.replace(settings, kernels="plain", compute_dtype="float32")
     started = time.perf_counter()
-    frugal = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}  # As an accelerator's is.
-    memory = trace_step(settings, stage, "tpu").lower().compile(frugal).memory_analysis()
+    memory = trace_step(settings, stage, "tpu").lower().compile().memory_analysis()
     plan = iptx_jax.plan(dataclasses.asdict(settings), devices=jax.device_count())
     print(
         f"{stage} compiles for {jax.device_count()} devices in {time.perf_counter() - started:.0f} s: "

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the package and everything it is tested against into .venv, then runs the tests.
-# Arguments go to pytest.
+# Arguments go to pytest. llama.cpp comes from conda-forge, unless it is on PATH; without it, its tests skip.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -8,4 +8,9 @@ cd "$(dirname "$0")/.."
 # PyTorch comes through pip, which honours a local index of CPU builds; uv installs the rest far faster.
 .venv/bin/python -m pip install --quiet --no-compile uv torch==2.13.0
 .venv/bin/uv pip install --quiet --python .venv --editable '.[test,reference]'
+
+PATH=$PATH:$PWD/.venv/llama.cpp/bin
+if ! command -v llama-server >/dev/null && conda=$(command -v micromamba || command -v conda); then
+    "$conda" create --quiet --yes --prefix "$PWD/.venv/llama.cpp" --override-channels --channel conda-forge 'llama.cpp=*=cpu*'
+fi
 .venv/bin/python -m pytest -n 2 --dist worksteal "$@"

@@ -16,6 +16,9 @@ from iptx_jax.settings import Stage
 
 Arrays = dict[str, Any]
 
+# By default the CPU compiler starts every operation as early as it can, and so holds far more at once.
+_FRUGAL = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+
 
 class State(NamedTuple):
     trained: Arrays  # Float32 masters.
@@ -80,7 +83,7 @@ class Trainer:
             lambda shape, sharding: jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=sharding), shapes, shardings
         )
         self.start = jax.jit(self._start, out_shardings=shardings)
-        self.step = jax.jit(self._step, out_shardings=(shardings, None), donate_argnums=0)
+        self.step = jax.jit(self._step, out_shardings=(shardings, None), donate_argnums=0, compiler_options=_FRUGAL)
 
     def pick_trained(self, model: Decoder) -> Arrays:
         return {name: array for name, array in arrays(model).items() if name in self.trained_names}

@@ -67,7 +67,13 @@ class Binding:
 
         process = psutil.Process()
         memory = -process.memory_info().rss  # Models share this process, so each counts its own calls' growth.
-        options = {"n_ctx": CONTEXT, "n_threads": threads, "n_threads_batch": threads, "seed": 0, "verbose": False}
+        options: Json = {
+            "n_ctx": CONTEXT,
+            "n_threads": threads,
+            "n_threads_batch": threads,
+            "seed": 0,
+            "verbose": False,
+        }
         with closing(llama_cpp.Llama(str(path), **options)) as model:
             memory += process.memory_info().rss
 
@@ -115,7 +121,7 @@ class Server:
     def _send(self, path: str, request: Json | None) -> bytes:
         with closing(http.client.HTTPConnection("127.0.0.1", self._port)) as connection:
             headers = {"Authorization": f"Bearer {self._key}", "Content-Type": "application/json"}
-            connection.request("POST" if request else "GET", path, request and json.dumps(request), headers)
+            connection.request("POST" if request else "GET", path, json.dumps(request) if request else None, headers)
             return connection.getresponse().read()
 
     def close(self) -> None:

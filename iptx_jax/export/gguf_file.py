@@ -91,7 +91,7 @@ def export_gguf(model: Location, out: Location, kind: str = "F16", inexact: bool
     check_tokenizer(tokenizer, inexact)
     checkpoint = Checkpoint(model_folder(model, weights=True)) if (folder / "config.json").exists() else None
     with atomic_file(out) as partial:
-        writer, tensors = gguf.GGUFWriter(partial, checkpoint.family.gguf_name if checkpoint else "llama"), []
+        writer = gguf.GGUFWriter(partial, checkpoint.family.gguf_name if checkpoint else "llama")
         writer.add_name(out.stem)
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -99,10 +99,9 @@ def export_gguf(model: Location, out: Location, kind: str = "F16", inexact: bool
         if checkpoint:
             gguf_model.check_model(checkpoint, tokenizer.size)
             gguf_model.add_shape(writer, checkpoint.spec)
-            tensors += gguf_model.tensors(checkpoint, tokenizer.size)
             if (context := gguf_model.usable_context(checkpoint.spec)) < checkpoint.spec.context:
                 say(f"llama.cpp has no sliding window for this family, so the context is {context:,} tokens.")
         if card := model_card.read_card(folder):
             writer.add_description(card)
-        _write(writer, tensors, kind)
+        _write(writer, list(gguf_model.tensors(checkpoint, tokenizer.size)) if checkpoint else [], kind)
     return out

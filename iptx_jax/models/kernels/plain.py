@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 _QUERY_BLOCK = 128
 _MAX_QUERY_BLOCKS = 8
+_KEPT_KEYS = 256  # Scores over more keys are recomputed for the gradient, or they would fill most of the memory.
 
 
 def outer_sum(x_TD: jax.Array, y_TF: jax.Array) -> jax.Array:
@@ -30,6 +31,15 @@ def _projection_gradients(saved: tuple[jax.Array, jax.Array], dy: jax.Array) -> 
 project.defvjp(lambda *inputs: (project(*inputs), inputs), _projection_gradients)
 
 
+def _attend_block(q: jax.Array, k: jax.Array, v: jax.Array, first_B1Q1: jax.Array, last_Q1: jax.Array) -> jax.Array:
+    keys = jnp.arange(k.shape[2])
+    scores = jnp.einsum("bhqk,bhsk->bhqs", q, k, preferred_element_type="float32")
+    scores += jnp.where((keys >= first_B1Q1) & (keys <= last_Q1), 0, -jnp.inf)
+    odds = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+    # Dividing after the product touches far fewer numbers than a softmax would.
+    return (odds.astype(v.dtype) @ v / odds.sum(-1, keepdims=True)).astype(v.dtype)
+
+
 def attend(q: jax.Array, k: jax.Array, v: jax.Array, positions_BL: jax.Array, window: int | None) -> jax.Array:
     batch, length, heads, width = q.shape
     group = heads // k.shape[2]
@@ -44,12 +54,9 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, positions_BL: jax.Array, wi
     mixed = []
     for start in range(0, length, block):
         stop = min(start + block, length)
-        rows, keys = slice(start * group, stop * group), jnp.arange(stop)
-        scores = jnp.einsum("bhqk,bhsk->bhqs", q[:, :, rows], k[:, :, :stop], preferred_element_type="float32")
-        scores += jnp.where((keys >= first_B1Q1[:, :, rows]) & (keys <= last_Q1[rows]), 0, -jnp.inf)
-        odds = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
-        # Dividing after the product touches far fewer numbers than a softmax would.
-        mixed.append((odds.astype(v.dtype) @ v[:, :, :stop] / odds.sum(-1, keepdims=True)).astype(v.dtype))
+        rows = slice(start * group, stop * group)
+        attend_block = jax.checkpoint(_attend_block) if stop > _KEPT_KEYS else _attend_block
+        mixed.append(attend_block(q[:, :, rows], k[:, :, :stop], v[:, :, :stop], first_B1Q1[:, :, rows], last_Q1[rows]))
     mixed_BHLGK = jnp.concatenate(mixed, 2).reshape(batch, -1, length, group, width)
     return mixed_BHLGK.swapaxes(1, 2).reshape(batch, length, heads, width)
 
