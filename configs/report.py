@@ -17,7 +17,9 @@ def get_config() -> ConfigDict:
     config.tokenizer.split = "keep"  # Second-hand: their regex still cuts at combining marks.
     config.tokenizer.guard = 1e9  # No guard is published.
 
-    config.stage1.trains = "new_rows"  # Published, like the mean of the pieces that the rows start from.
+    config.init.input = "pieces"  # Published: the mean of a token's old pieces.
+
+    config.stage1.trains = "new_rows"  # Published.
     config.stage1.tokens = 300e3  # Ours, in the published ratio of 600 to 400.
     config.stage1.learning_rate = 3e-3  # Ours. Second-hand: higher than stage 2's.
     config.stage1.keep_share = 0.1  # Ours. Second-hand: it leans towards the under-served languages.

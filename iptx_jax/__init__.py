@@ -12,11 +12,13 @@ _HOMES = {
     "extend": "tokenizer.extend",
     "generate": "evaluate.generate",
     "join_hosts": "hosts",
+    "list_sweep": "sweeps.listing",
     "plan": "planning",
     "profile": "tokenizer.profile",
     "run": "pipeline",
     "score": "evaluate.score",
     "speed": "evaluate.speed",
+    "sweep": "sweeps.running",
 }
 __all__ = list(_HOMES)
 

@@ -7,13 +7,14 @@ import io
 import json
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import iptx_jax
 from iptx_jax import flags, tables
+from iptx_jax.console import say
 from iptx_jax.errors import Preempted, UserError
-from iptx_jax.settings import Sampling, TokenizerSettings
+from iptx_jax.settings import Sampling, TokenizerSettings, columns_by_source
 
 
 def _given(arguments: Namespace, names: Iterable[str]) -> dict[str, Any]:
@@ -24,10 +25,8 @@ def _tokenizer_flags(arguments: Namespace) -> dict[str, Any]:
     return _given(arguments, (field.name for field in dataclasses.fields(TokenizerSettings)))
 
 
-def _columns(arguments: Namespace, names: Iterable[str]) -> dict[str, str]:
-    """A --column without a name is for every source."""
-    columns = dict(arguments.columns or {})
-    return dict.fromkeys(names, columns.pop("")) | columns if "" in columns else columns
+def _columns(arguments: Namespace, names: Collection[str] | None) -> dict[str, str]:
+    return columns_by_source(arguments.columns or {}, names or ())
 
 
 def _text_flags(arguments: Namespace) -> dict[str, Any]:
@@ -42,21 +41,35 @@ def _text_flags(arguments: Namespace) -> dict[str, Any]:
     }
 
 
+def _overrides(arguments: Namespace) -> dict[str, Any]:
+    """The flags as dotted config keys."""
+    overrides = _given(arguments, ["model", "data", "keep", "held_out"])
+    if "" in (arguments.columns or {}):  # One column for all sources beats a config's own for each.
+        overrides["columns"] = {}
+    by_name = {"weights": arguments.weights, "columns": arguments.columns, "checks.tasks": arguments.tasks}
+    for section, values in (by_name | {"tokenizer": _tokenizer_flags(arguments)}).items():
+        overrides |= {f"{section}.{name}": value for name, value in (values or {}).items()}
+    return overrides | arguments.overrides
+
+
 def _config(arguments: Namespace) -> dict[str, Any]:
     from iptx_jax import config
 
+    overrides = _overrides(arguments)
     if arguments.config:
         start = config.read_config_file(arguments.config)
-    elif arguments.model or arguments.data or any(key.startswith(("model", "data")) for key in arguments.overrides):
-        start = config.default_config()
     else:
-        start = config.demo_config()
-    overrides = _given(arguments, ["model", "data", "keep", "held_out"])
-    overrides |= {f"weights.{name}": weight for name, weight in (arguments.weights or {}).items()}
-    overrides |= {f"tokenizer.{key}": value for key, value in _tokenizer_flags(arguments).items()}
-    settings = config.resolve(start, overrides | arguments.overrides)
-    columns = settings.columns | _columns(arguments, settings.data | settings.keep)
-    return dataclasses.asdict(settings) | {"columns": columns}
+        own_job = any(key.startswith(("model", "data")) for key in overrides)
+        start = config.default_config() if own_job else config.demo_config()
+    return dataclasses.asdict(config.resolve(start, overrides))
+
+
+def _join_hosts(arguments: Namespace) -> None:
+    cluster = _given(arguments, ["coordinator", "processes", "process_id"])
+    if len(cluster) not in (0, 3):
+        raise UserError("--coordinator, --processes and --process-id go together; give all three")
+    if cluster or arguments.distributed:
+        iptx_jax.join_hosts(**cluster)
 
 
 def _profile(arguments: Namespace) -> None:
@@ -75,14 +88,28 @@ def _extend(arguments: Namespace) -> None:
 
 
 def _run(arguments: Namespace) -> None:
-    config = _config(arguments)
-    cluster = _given(arguments, ["coordinator", "processes", "process_id"])
-    if len(cluster) not in (0, 3):
-        raise UserError("--coordinator, --processes and --process-id go together; give all three")
-    if cluster or arguments.distributed:
-        iptx_jax.join_hosts(**cluster)
+    config, folder = _config(arguments), arguments.workdir.rstrip("/")
+    _join_hosts(arguments)
     tables.print_results(iptx_jax.run(arguments.workdir, config))
-    print(f"The model is in {arguments.workdir.rstrip('/')}/model")
+    print(f"The model is in {folder}/model, and the report in {folder}/report.html")
+
+
+def _sweep(arguments: Namespace) -> None:
+    from iptx_jax.config import read_config_file
+
+    config = read_config_file(arguments.config) if arguments.config else None
+    choice = arguments.file, arguments.workdir, config, _overrides(arguments), arguments.seeds, arguments.only
+    if arguments.list:
+        _show(arguments, iptx_jax.list_sweep(*choice), tables.print_jobs)
+        return
+    if not arguments.workdir:
+        raise UserError("a sweep needs a folder to work in; give --workdir DIR, or --list")
+    _join_hosts(arguments)
+    table = iptx_jax.sweep(*choice, arguments.index, arguments.shared)
+    _show(arguments, table, tables.print_sweep)
+    say(f"results.csv, results.json and report.html are in {arguments.workdir}")
+    if table["failed_now"]:
+        raise UserError(f"{', '.join(table['failed_now'])} failed; the same command runs only what has not finished")
 
 
 def _show(arguments: Namespace, result: Any, print_table: Callable[[Any], None]) -> None:
@@ -93,7 +120,8 @@ def _show(arguments: Namespace, result: Any, print_table: Callable[[Any], None])
 
 
 def _eval(arguments: Namespace) -> None:
-    scores = iptx_jax.score(arguments.models, arguments.data, _columns(arguments, arguments.data), arguments.max_bytes)
+    options = _given(arguments, ["max_bytes", "tasks", "max_items", "health"])
+    scores = iptx_jax.score(arguments.models, arguments.data, _columns(arguments, arguments.data), **options)
     _show(arguments, scores, tables.print_scores)
 
 
@@ -136,6 +164,7 @@ _COMMANDS = {
     "export": _export,
     "speed": _speed,
     "plan": _plan,
+    "sweep": _sweep,
 }
 
 

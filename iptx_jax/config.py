@@ -15,7 +15,10 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from iptx_jax.errors import UserError
-from iptx_jax.settings import RunSettings
+from iptx_jax.hub import Location
+from iptx_jax.settings import RunSettings, columns_by_source
+
+Config: typing.TypeAlias = ConfigDict | Mapping[str, Any]
 
 _LENGTH_KEYS = ("steps", "passes", "tokens")  # In order of precedence.
 
@@ -41,16 +44,25 @@ def demo_config() -> ConfigDict:
     return config
 
 
-def read_config_file(location: str) -> ConfigDict:
+def read_python_file(location: Location, kind: str, cure: str) -> dict[str, Any]:
+    """The file's names, and under "config" what its get_config() returns, if it has one."""
     path = Path(location).expanduser()
     if not path.is_file():
-        raise UserError(f"no config file at '{location}'; check the path")
+        raise UserError(f"no {kind} file at '{location}'; check the path")
     try:
-        return ConfigDict(dict(runpy.run_path(str(path))["get_config"]().items()), type_safe=False)
+        names = runpy.run_path(str(path))
+        if "get_config" in names:
+            names["config"] = ConfigDict(dict(names["get_config"]().items()), type_safe=False)
     except Exception as error:  # The file is the user's own code.
-        raise UserError(
-            f"{path}: {type(error).__name__}: {error}; it needs a get_config() that returns a config"
-        ) from error
+        raise UserError(f"{path}: {type(error).__name__}: {error}; {cure}") from error
+    return names
+
+
+def read_config_file(location: Location) -> ConfigDict:
+    cure = "it needs a get_config() that returns a config"
+    if "get_config" not in (names := read_python_file(location, "config", cure)):
+        raise UserError(f"{location} is not a config file; {cure}")
+    return names["config"]
 
 
 def _unknown_key(key: str, known: typing.Iterable[str]) -> UserError:
@@ -101,18 +113,24 @@ def _as_dicts(value: Any) -> Any:
     return {key: _as_dicts(each) for key, each in value.items()} if isinstance(value, Mapping | ConfigDict) else value
 
 
-def resolve(config: ConfigDict | Mapping[str, Any], flags: Mapping[str, Any] | None = None) -> RunSettings:
-    """Keys that the config lacks keep their defaults. `flags` has dotted keys, and beats the config."""
-    values, flags = _as_dicts(config), flags or {}
-    for key, value in flags.items():
+def _apply(values: dict[str, Any], changes: Mapping[str, Any]) -> None:
+    for key, value in changes.items():
         *path, name = key.split(".")
         section = values
         for part in path:
             section = section.setdefault(part, {})
             if not isinstance(section, dict):
                 raise _unknown_key(key, values)
-        section[name] = value
-        if name in _LENGTH_KEYS:  # A length in a flag beats the file's, in whatever unit.
+        section[name] = _as_dicts(value)
+        if name in _LENGTH_KEYS:  # A length beats an earlier one, in whatever unit.
             stronger = _LENGTH_KEYS[: _LENGTH_KEYS.index(name)]
-            section.update({each: None for each in stronger if ".".join([*path, each]) not in flags})
-    return _override(RunSettings(), values)
+            section.update({each: None for each in stronger if ".".join([*path, each]) not in changes})
+
+
+def resolve(config: Config, *overrides: Mapping[str, Any]) -> RunSettings:
+    """Keys that the config lacks keep their defaults. Each of `overrides` has dotted keys, and beats those before."""
+    values = _as_dicts(config)
+    for changes in overrides:
+        _apply(values, changes)
+    settings = _override(RunSettings(), values)
+    return dataclasses.replace(settings, columns=columns_by_source(settings.columns, settings.data | settings.keep))

@@ -11,6 +11,7 @@ CONFIG_PREFIX = "--config."
 
 _DEFAULT = "(default: %(default)s)"
 _MODEL = "a Hugging Face name or a local folder"
+_WORKDIR = "a folder or gs:// path; the same command resumes"
 _JSON = "print JSON instead of a table"
 
 
@@ -26,7 +27,7 @@ class _Named(argparse.Action):
         name, equals, value = text.partition("=")
         if not equals or "/" in name:
             value = text
-            name = PurePath(text).name.partition(".")[0] if self.metavar == "NAME=PATH" else ""
+            name = PurePath(text).name.partition(".")[0] if str(self.metavar).endswith("PATH") else ""
         found = getattr(namespace, self.dest) or {}
         if name in found:
             parser.error(f"{option} is given twice for '{name}'; a folder or glob puts several files under one name")
@@ -93,12 +94,18 @@ def _add_growth(parser: argparse.ArgumentParser, model_required: bool = True, ex
     )
 
 
+def _add_tasks(parser: argparse.ArgumentParser) -> None:
+    purpose = "multiple choice: JSON lines with context, choices and label"
+    parser.add_argument("--task", dest="tasks", action=_Named, metavar="[NAME=]PATH", help=purpose)
+
+
 def _add_recipe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE", help="a Python file with get_config()")
     _add_growth(parser, model_required=False)
     parser.add_argument(
         "--held-out", action=_Named, metavar="NAME=PATH", help="a source's evaluation text (default: part of it)"
     )
+    _add_tasks(parser)
     parser.epilog = "--config.KEY=VALUE sets any config key, such as --config.stage1.steps=100."
 
 
@@ -112,11 +119,7 @@ def _add_extend(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", required=True, metavar="DIR", help="the folder to write the tokenizer to")
 
 
-def _add_run(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--workdir", required=True, metavar="DIR", help="a folder or gs:// path; the same command resumes"
-    )
-    _add_recipe(parser)
+def _add_hosts(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("several hosts").add_argument
     add("--distributed", action="store_true", help="find the other hosts through Cloud TPU or Slurm")
     add("--coordinator", metavar="HOST:PORT", help="or name the first host, with the next two flags")
@@ -124,10 +127,33 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
     add("--process-id", type=int, metavar="I")
 
 
+def _add_run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--workdir", required=True, metavar="DIR", help=_WORKDIR)
+    _add_recipe(parser)
+    _add_hosts(parser)
+
+
+def _add_sweep(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", metavar="FILE", help="a Python file with ARMS, and perhaps SEEDS and get_config()")
+    add("--workdir", metavar="DIR", help=_WORKDIR)
+    add("--list", action="store_true", help="print the jobs and their cost, and run none")
+    add("--index", type=int, metavar="I", help="run only this job of the list, as in a job array")
+    add("--only", nargs="+", metavar="ARM", help="run only these arms")
+    add("--seeds", nargs="+", type=int, metavar="N", help="in place of the file's")
+    add("--shared", metavar="DIR", help="keep the steps here, for other sweeps to use too (default: in --workdir)")
+    add("--json", action="store_true", help=_JSON)
+    _add_recipe(parser)
+    _add_hosts(parser)
+
+
 def _add_eval(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("models", nargs="+", metavar="MODEL", help=_MODEL)
-    _add_data(parser, "text to score", required=True)
+    _add_data(parser, "text to score")
+    _add_tasks(parser)
+    add("--health", action="store_true", help="also judge what the models write, and give them a cloze test")
+    add("--max-items", type=int, default=settings.Checks.task_items, metavar="N", help=f"of a task {_DEFAULT}")
     add(
         "--max-bytes", type=int, default=settings.DEFAULT_EVAL_LIMIT, metavar="N", help=f"sample beyond this {_DEFAULT}"
     )
@@ -182,11 +208,12 @@ _COMMANDS = {
     "profile": (_add_profile, "Is expansion worth it, and how many tokens?"),
     "extend": (_add_extend, "Extend a tokenizer, without touching the model."),
     "run": (_add_run, "Extend a tokenizer and adapt the model. With only --workdir, a demonstration."),
-    "eval": (_add_eval, "Score models in bits per byte."),
+    "eval": (_add_eval, "Score models: bits per byte, multiple choice and the health of their writing."),
     "generate": (_add_generate, "Continue a prompt, or reply to it."),
     "export": (_add_export, "Write a model as GGUF, for llama.cpp."),
     "speed": (_add_speed, "Time a base and its expansion in llama.cpp."),
     "plan": (_add_plan, "Memory, FLOPs and time of a run, before paying for them."),
+    "sweep": (_add_sweep, "Run the arms of an ablation, and compare them."),
 }
 
 
@@ -202,7 +229,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     """The flags, with those of the form --config.KEY=VALUE under `overrides`."""
     ordinary, overrides, remaining = [], {}, iter(arguments)
     for argument in remaining:
-        if argument.startswith(CONFIG_PREFIX) and arguments[0] in ("run", "plan"):
+        if argument.startswith(CONFIG_PREFIX) and arguments[0] in ("run", "plan", "sweep"):
             key, equals, value = argument.removeprefix(CONFIG_PREFIX).partition("=")
             overrides[key] = value if equals else next(remaining, "")
         else:

@@ -9,6 +9,7 @@ from typing import Any
 from iptx_jax.corpus.conversation import from_json, to_json
 from iptx_jax.corpus.held_out import hold_out, lowest_hashes
 from iptx_jax.corpus.sources import Source, document_hash, open_sources
+from iptx_jax.corpus.tasks import read_task
 from iptx_jax.errors import UserError
 from iptx_jax.hub import model_folder
 from iptx_jax.models.decoder import Decoder
@@ -56,10 +57,16 @@ class Inputs:
         columns = {name: column for name, column in settings.columns.items() if name in settings.held_out}
         self._given = {source.name: source for source in open_sources(settings.held_out, columns=columns)}
         self._terms = read_terms(settings.tokenizer.terms) if settings.tokenizer.terms else []
+        checks = settings.checks
+        self.tasks = {name: read_task(path, checks.task_items) for name, path in checks.tasks.items()}
+        self.cloze_terms = read_terms(checks.cloze_terms) if checks.cloze_terms else self._terms
 
         self.base = model_folder(settings.model)
         _, self.spec = read_config(self.base)
-        Splitter(read_vocabulary(self.base))  # Refuses a tokenizer that cannot be extended.
+        if self.spec.tied and settings.init.head not in (None, settings.init.input):
+            raise UserError(f"init.head is set, but {settings.model} ties its head to its input rows; set init.input")
+        self.base_vocabulary = read_vocabulary(self.base)
+        Splitter(self.base_vocabulary)  # Refuses a tokenizer that cannot be extended.
         obstacle = transformers_obstacle(self.base) if settings.tokenizer.runtime == "transformers" else None
         if obstacle and settings.tokenizer.split in ("marks", "phrases"):
             raise UserError(f"the export would not tokenise as it was trained: {obstacle}; use --split keep")
@@ -109,15 +116,23 @@ class Inputs:
         weights = digest_files(weight_files(self.checkpoint.folder)) if self.checkpoint else self.settings.seed
         return digest(self._base_files_key, weights, self.settings.compute_dtype, self.text_key)
 
+    @property
+    def swap_key(self) -> str:
+        init = self.settings.init
+        kinds = init.input, init.head or init.input
+        return digest(self.model_key, self.tokenizer_key, kinds, self.settings.seed if "random" in kinds else None)
+
     def stage_key(self, name: str) -> str:
         """Leaves out the hardware and `checkpoint_every`, so that a run resumes under others."""
         settings, stages = self.settings, list(self.settings.stages)
         so_far = [asdict(settings.stages[each]) for each in stages[: stages.index(name) + 1]]
-        return digest(self.model_key, self.tokenizer_key, so_far, settings.batch_size, settings.seq_len, settings.seed)
+        return digest(self.swap_key, so_far, settings.batch_size, settings.seq_len, settings.seed)
 
     @property
     def key(self) -> str:
-        return digest(self.stage_key("stage2"), self.export_dtype)
+        checks = self.settings.checks
+        measured = self.tasks, self.cloze_terms, checks.cloze_items, checks.samples
+        return digest(self.stage_key("stage2"), self.export_dtype, measured)
 
     @cached_property
     def _given_hashes(self) -> frozenset[int]:

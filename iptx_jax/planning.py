@@ -1,21 +1,19 @@
 """`iptx plan`: memory, FLOPs and time of a run, from a config.json and a mesh alone."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import astuple
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import AbstractMesh
-from ml_collections import ConfigDict
 
 from iptx_jax.adapt import lora
 from iptx_jax.adapt.batches import count_steps
 from iptx_jax.adapt.rows import add_rows
 from iptx_jax.adapt.step import training_mask
-from iptx_jax.config import resolve
+from iptx_jax.config import Config, resolve
 from iptx_jax.errors import UserError
 from iptx_jax.hub import model_folder
 from iptx_jax.models.cost import ACCELERATORS, training_flops, working_memory
@@ -24,19 +22,32 @@ from iptx_jax.models.families import read_config
 from iptx_jax.models.layout import Layout, choose_layout
 from iptx_jax.models.loading import abstract_model
 from iptx_jax.models.sharding import AXES, sharding_of
-from iptx_jax.settings import RunSettings, check_range
+from iptx_jax.settings import RunSettings, Stage, check_range
 from iptx_jax.storage import Json, read_json
+from iptx_jax.tokenizer.terms import read_terms
+
+_ROWS_A_TERM = 4
+
+
+class Cost(NamedTuple):
+    flops_a_token: float
+    tokens: int | None  # A length in passes depends on the text, which a plan does not read.
+    flops: float | None
 
 
 def stage_models(settings: RunSettings, mesh: Any) -> dict[str, Decoder]:
     """The model that each stage starts from, as shapes, types and shardings only."""
-    folder = model_folder(str(settings.model))
+    if not settings.model:
+        raise UserError("no model to plan for; give --model NAME or a folder with a config.json")
+    folder = model_folder(settings.model)
     (_, spec), config = read_config(folder), read_json(folder / "config.json")
     stored = "float32" if settings.random_start else config.get("dtype") or config.get("torch_dtype") or "float32"
     base = abstract_model(spec)
     base = with_arrays(base, {name: each.update(dtype=stored) for name, each in arrays(base, nnx.Param).items()})
-    first = spec.rows - settings.tokenizer.token_budget if settings.tokenizer.prune else spec.rows
-    pieces = {first + index: [0] for index in range(settings.tokenizer.token_budget)}
+    terms = read_terms(settings.tokenizer.terms) if settings.tokenizer.terms else []
+    added = max(settings.tokenizer.token_budget, _ROWS_A_TERM * len(terms))
+    first = spec.rows - added if settings.tokenizer.prune else spec.rows
+    pieces = {first + index: [0] for index in range(added)}
     model, models = jax.eval_shape(lambda model: add_rows(model, spec.rows, pieces), base), {}
     for name, stage in settings.stages.items():
         attached = jax.eval_shape(
@@ -50,13 +61,32 @@ def stage_models(settings: RunSettings, mesh: Any) -> dict[str, Decoder]:
     return models
 
 
+def _trained(model: Decoder, stage: Stage) -> set[str]:
+    return {key for key, on in training_mask(model, stage.trains).items() if on}
+
+
+def _cost(model: Decoder, stage: Stage, settings: RunSettings) -> Cost:
+    if not (trained := _trained(model, stage)):
+        return Cost(0, 0, 0)
+    flops, batch_tokens = training_flops(model, trained, settings.seq_len), settings.batch_size * settings.seq_len
+    if stage.passes is not None and stage.steps is None:
+        return Cost(flops, None, None)
+    tokens = count_steps(stage, stage.tokens, batch_tokens) * batch_tokens
+    return Cost(flops, tokens, flops * tokens)
+
+
+def stage_costs(settings: RunSettings) -> dict[str, Cost]:
+    models = stage_models(settings, AbstractMesh((1,) * len(AXES), AXES))
+    return {name: _cost(models[name], stage, settings) for name, stage in settings.stages.items()}
+
+
 def _bytes_on_a_device(array: jax.ShapeDtypeStruct, dtype: Any = None) -> int:
     return math.prod(array.sharding.shard_shape(array.shape)) * jnp.dtype(dtype or array.dtype).itemsize
 
 
 def _plan_stage(model: Decoder, name: str, settings: RunSettings, layout: Layout, flops_per_second: float) -> Json:
     stage, batch_tokens = settings.stages[name], settings.batch_size * settings.seq_len
-    trained = {key for key, on in training_mask(model, stage.trains).items() if on}
+    trained, cost = _trained(model, stage), _cost(model, stage, settings)
     masters = sum(_bytes_on_a_device(array, "float32") for key, array in arrays(model).items() if key in trained)
     micro_batches, _ = layout.micro_batches(settings.batch_size, settings.seq_len)
     memory = {
@@ -66,39 +96,32 @@ def _plan_stage(model: Decoder, name: str, settings: RunSettings, layout: Layout
         "gradients": masters * min(2, micro_batches),
         "activations": working_memory(model, trained, layout, settings.batch_size, settings.seq_len),
     }
-    # A length in passes depends on the text, which a plan does not read.
-    steps = count_steps(stage, stage.tokens, batch_tokens) if stage.passes is None or stage.steps is not None else None
-    step_flops = training_flops(model, trained, settings.seq_len) * batch_tokens
     return {
         "trained_parameters": sum(math.prod(arrays(model)[key].shape) for key in trained),
         "bytes_per_device": memory | {"total": sum(memory.values())},
         "micro_batches": micro_batches,
-        "steps": steps,
-        "tokens": steps and steps * batch_tokens,
-        "flops": steps and steps * step_flops,
-        "seconds_per_step": step_flops / flops_per_second,
-        "hours": steps and steps * step_flops / flops_per_second / 3600,
+        "steps": cost.tokens and cost.tokens // batch_tokens,
+        "tokens": cost.tokens,
+        "flops": cost.flops,
+        "seconds_per_step": cost.flops_a_token * batch_tokens / flops_per_second,
+        "hours": cost.flops and cost.flops / flops_per_second / 3600,
     }
 
 
-def plan(
-    config: ConfigDict | Mapping[str, Any], accelerator: str = "tpu-v5p", devices: int | None = None, mfu: float = 0.35
-) -> Json:
+def plan(config: Config, accelerator: str = "tpu-v5p", devices: int | None = None, mfu: float = 0.35) -> Json:
     """Needs neither weights, text nor the devices. It assumes that every token asked for is added."""
     settings = resolve(config)
-    if not settings.model:
-        raise UserError("no model to plan for; give --model NAME or a folder with a config.json")
     if (chip := ACCELERATORS.get(accelerator.lower())) is None:
         raise UserError(f"unknown accelerator '{accelerator}'; choose one of {', '.join(ACCELERATORS)}")
     check_range("mfu", mfu, 0.001, 1)
     devices = abs(math.prod(astuple(settings.mesh))) if devices is None else devices
     mesh = AbstractMesh(settings.mesh.sizes(devices), AXES)
-    layout = choose_layout(settings, read_config(model_folder(settings.model))[1], mesh, chip.platform)
     models = stage_models(settings, mesh)
+    layout = choose_layout(settings, models["stage1"].spec, mesh, chip.platform)
     stages = {
         name: _plan_stage(model, name, settings, layout, chip.flops * devices * mfu) for name, model in models.items()
     }
-    stages = {name: stage for name, stage in stages.items() if stage["steps"] != 0 and stage["trained_parameters"]}
+    stages = {name: stage for name, stage in stages.items() if stage["steps"] != 0}
     weights = arrays(models["stage1"], nnx.Param)
     return {
         "accelerator": accelerator,

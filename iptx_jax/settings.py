@@ -1,7 +1,7 @@
 """Every setting, with its default and its valid range. docs/training.md and its neighbours explain them."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import astuple, dataclass, field
 from typing import Any
 
@@ -9,6 +9,7 @@ from iptx_jax.errors import UserError
 
 SPLITS = ("auto", "keep", "marks", "phrases")
 RUNTIMES = ("transformers", "llama.cpp")
+INITIALISERS = ("random", "zero", "mean", "pieces", "frequency", "length")
 TRAINS = ("new_rows", "embeddings", "lora_embeddings", "lora_body", "all")
 DEFAULT_NEW_TOKENS = 8192
 LARGEST_PROFILE_SIZE = 65536
@@ -27,6 +28,12 @@ def check_range(key: str, value: float, low: float, high: float = math.inf) -> N
 def check_choice(key: str, value: Any, choices: Collection[str]) -> None:
     if value not in choices:
         raise UserError(f"{key} is {value!r}; choose one of {', '.join(choices)}")
+
+
+def columns_by_source(columns: Mapping[str, str], names: Collection[str]) -> dict[str, str]:
+    """A column under the empty name is for every source that has none of its own."""
+    named = {name: column for name, column in columns.items() if name}
+    return dict.fromkeys(names, columns[""]) | named if "" in columns else named
 
 
 @dataclass(frozen=True)
@@ -72,9 +79,37 @@ class Sampling:
         check_range("temperature", self.temperature, 0)
         check_range("top_k", self.top_k, 0)
         check_range("top_p", self.top_p, 1e-9, 1)
-        check_range("seed", self.seed, 0, 2**31)
+        check_range("seed", self.seed, 0, 2**31 - 1)
         if not self.temperature and (self.top_k or self.top_p < 1):
             raise UserError("top_k and top_p only apply to sampling; give a temperature too, such as 0.8")
+
+
+@dataclass(frozen=True)
+class Init:
+    """How new rows start."""
+
+    input: str = "pieces"
+    head: str | None = None  # An untied head's, if not the same.
+
+    def __post_init__(self) -> None:
+        check_choice("init.input", self.input, INITIALISERS)
+        check_choice("init.head", self.head or self.input, INITIALISERS)
+
+
+@dataclass(frozen=True)
+class Checks:
+    """What is measured besides bits per byte, on the base and on the finished model."""
+
+    tasks: dict[str, str] = field(default_factory=dict)
+    task_items: int = 1000
+    cloze_items: int = 100
+    cloze_terms: str | None = None
+    samples: int = 16
+
+    def __post_init__(self) -> None:
+        check_range("checks.task_items", self.task_items, 1)
+        check_range("checks.cloze_items", self.cloze_items, 0)
+        check_range("checks.samples", self.samples, 0, 1024)
 
 
 @dataclass(frozen=True)
@@ -104,7 +139,7 @@ class Stage:
         for key, value in vars(self).items():
             if not isinstance(value, str | None):
                 low = {"lora_rank": 1, "patience": 1, "clip_norm": 1e-9}.get(key, 0)
-                high = {"warmup": 1, "keep_share": 0.99, "adam_b2": 0.99999}.get(key, math.inf)
+                high = {"warmup": 1, "keep_share": 1, "adam_b2": 0.99999}.get(key, math.inf)
                 check_range(f"{name}.{key}", value, low, high)
 
 
@@ -155,6 +190,7 @@ class RunSettings(Hardware):
     weights: dict[str, float] = field(default_factory=dict)
     columns: dict[str, str] = field(default_factory=dict)
     tokenizer: TokenizerSettings = TokenizerSettings()
+    init: Init = Init()
     stage1: Stage = Stage("new_rows", learning_rate=4e-3, tokens=230e3, keep_share=0.1)
     stage2: Stage = Stage("all", learning_rate=5e-5, tokens=140e3, new_row_rate=2e-3)
     batch_size: int = 4
@@ -162,6 +198,8 @@ class RunSettings(Hardware):
     seed: int = 0
     checkpoint_every: int = 50
     eval_bytes: int = 24_000
+    curve_points: int = 2
+    checks: Checks = field(default_factory=Checks)
     export_dtype: str = "base"
 
     def __post_init__(self) -> None:
@@ -170,7 +208,8 @@ class RunSettings(Hardware):
             stage.check(name)
         for key in ("batch_size", "seq_len", "checkpoint_every", "eval_bytes"):
             check_range(key, getattr(self, key), 1)
-        check_range("seed", self.seed, 0, 2**31)
+        check_range("curve_points", self.curve_points, 0)
+        check_range("seed", self.seed, 0, 2**31 - 1)
         check_choice("export_dtype", self.export_dtype, ("base", "float32", "bfloat16", "float16"))
 
     @property

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -75,13 +76,16 @@ def digest(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
 
 
+@cache
+def _digest_file(path: Path, stamp: tuple[int, ...]) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def digest_files(paths: Iterable[Path]) -> str:
-    """Hashes contents, not dates, so that a copy on another machine still resumes."""
-    digests = []
-    for path in paths:
-        with path.open("rb") as file:
-            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
-    return digest(digests)
+    """Hashes contents, not dates, so that a copy on another machine still resumes. A process reads each once."""
+    stamps = ((path, path.stat()) for path in paths)
+    return digest([_digest_file(path, (x.st_ino, x.st_size, x.st_ctime_ns)) for path, x in stamps])
 
 
 @contextmanager

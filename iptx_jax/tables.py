@@ -2,13 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from iptx_jax.console import describe_runtimes
+from iptx_jax.report.figures import BASE_ROW
+from iptx_jax.report.verdict import USES_ITS_TOKENS
 from iptx_jax.storage import Json
 
 if TYPE_CHECKING:
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
 
 _TERMS_SHOWN = 30
 _WORDS_SHOWN = 8
-_USES_ITS_TOKENS = 0.8
+_CHECKS = ("tasks", "cloze", "writing")
 _MEMORY_ROWS = {
     "vocabulary": ("vocabulary", 1),
     "embedding and head, MB": ("embedding_and_head_bytes", 1e6),
@@ -40,6 +42,8 @@ def _print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         table.add_column(title, justify="right" if index else "left", overflow="fold")
     for row in rows:
         table.add_row(*row)
+    if not table.rows:
+        return
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 1000  # A file has no edge to wrap at.
@@ -136,19 +140,112 @@ def print_results(results: Json) -> None:
         print(f"{name}: {stage['steps']:,} steps in {stage['seconds'] / 60:.1f} min on {mixture}.")
         if stage["kept_step"] != stage["steps"]:
             print(f"{name} kept step {stage['kept_step']:,}: {stage['stopped_because'] or 'it validated best'}.")
+    roles = {"base": "base", "final": "this model"}
+    _print_checks(
+        {
+            label: {kind: {x: each[role] for x, each in results[kind].items()} for kind in _CHECKS}
+            for role, label in roles.items()
+        }
+    )
     for note in results["notes"]:
         print(note)
+    _print_verdict(results["verdict"])
 
 
-def print_scores(scores: dict[str, dict[str, Any]]) -> None:
+def _print_verdict(verdict: Json) -> None:
+    print(verdict["headline"], *verdict["findings"], sep="\n- ")
+
+
+def _print_checks(scores: Json) -> None:
+    """`scores` has the checks by model, then kind, then name."""
+
+    def each(kind: str) -> list[tuple[str, str, Json]]:
+        return [(model, name, found) for model, kinds in scores.items() for name, found in kinds[kind].items()]
+
+    def choice_cells(found: Json) -> list[str]:
+        chance, accuracy, normalised = (f"{found[key]:.1%}" for key in ("chance", "accuracy", "normalised_accuracy"))
+        return [f"{found['items']:,}", chance, accuracy, "{:.1%} to {:.1%}".format(*found["interval"]), normalised]
+
+    _print_table(
+        ["model", "multiple choice", "items", "chance", "accuracy", "95% interval", "by loss a character"],
+        (
+            [model, prefix + name, *choice_cells(found)]
+            for kind, prefix in {"tasks": "", "cloze": "cloze: "}.items()
+            for model, name, found in each(kind)
+        ),
+    )
+    _print_table(
+        [
+            "model",
+            "writing",
+            "looping",
+            "in language",
+            "valid UTF-8",
+            "new tokens",
+            "characters a token",
+            "in real text",
+        ],
+        (
+            [model, name, *(f"{found[key]:.0%}" for key in ("looping", "in_language", "valid_utf8", "new_token_share"))]
+            + [f"{found[kind + 'characters_per_token']:.2f}" for kind in ("", "reference_")]
+            for model, name, found in each("writing")
+        ),
+    )
+
+
+def print_scores(scores: Json) -> None:
     _print_table(
         ["model", "source", "bytes", "tokens", "bits per byte"],
         (
-            [model, source, f"{score.bytes:,}", f"{score.tokens:,}", f"{score.bits_per_byte:.4f}"]
-            for model, by_source in scores.items()
-            for source, score in by_source.items()
+            [model, source, f"{score['bytes']:,}", f"{score['tokens']:,}", f"{score['bits_per_byte']:.4f}"]
+            for model, found in scores.items()
+            for source, score in found["sources"].items()
         ),
     )
+    _print_checks(scores)
+
+
+def print_sweep(table: Json) -> None:
+    rows = {arm: (each["status"], each["figures"]) for arm, each in table["arms"].items()}
+    shown = (".bits_per_byte", ".accuracy")
+    keys = list(dict.fromkeys(key for _, figures in rows.values() for key in figures if key.endswith(shown)))
+
+    def cell(figure: Json | None) -> str:
+        return f"{figure['mean']:.3f}" + (f" ±{figure['sd']:.3f}" if figure["sd"] else "") if figure else "-"
+
+    _print_table(
+        ["arm", "status", *keys],
+        (
+            [arm, status, *(cell(figures.get(key)) for key in keys)]
+            for arm, (status, figures) in ({BASE_ROW: ("", table["base"])} | rows).items()
+        ),
+    )
+    _print_verdict(table["verdict"])
+
+
+def print_jobs(jobs: list[Json]) -> None:
+    def cell(stage: Json | None) -> str:
+        if not stage or stage["tokens"] == 0:
+            return "-"
+        return "shared" if stage["shared"] else "in passes" if stage["tokens"] is None else f"{stage['tokens']:,}"
+
+    def lengths(job: Json) -> list[str]:
+        return [cell(job["stages"].get(name)) for name in ("stage1", "stage2")]
+
+    def flops(job: Json) -> float:
+        return sum(stage["flops"] or 0 for stage in job["stages"].values() if not stage["shared"])
+
+    _print_table(
+        ["index", "arm", "seed", "status", "stage 1 tokens", "stage 2 tokens", "FLOPs"],
+        (
+            [*(str(job[key]) for key in ("index", "arm", "seed", "status")), *lengths(job), f"{flops(job):.2e}"]
+            for job in jobs
+        ),
+    )
+    left = [job for job in jobs if job["status"] != "done"]
+    print(f"{len(left)} of {len(jobs)} jobs are left, with {sum(map(flops, left)):.2e} FLOPs of training.")
+    for arm, error in {job["arm"]: job["error"] for job in jobs if job["error"]}.items():
+        print(f"{arm} cannot run: {error}")
 
 
 def print_speed(speed: Json) -> None:
@@ -175,7 +272,7 @@ def print_speed(speed: Json) -> None:
         )
         if reference < 1:
             print(f"{name} gains nothing, and is {1 - reference:.1%} slower.")
-        elif own < _USES_ITS_TOKENS * reference:
+        elif own < USES_ITS_TOKENS * reference:
             print(
                 f"{name}: the model's own output has only {own / reference:.0%} of the reference's characters a token."
             )

@@ -2,8 +2,8 @@
 
 import itertools
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 _MARKER = "workdir.json"
 _LOCK = ".lock"
 _UPLOADED = ".uploaded"  # An object store cannot rename a folder, so this file, written last, marks it whole.
-_OUTPUTS = ("results.json", "config.json", "metrics.jsonl", "model")
+_OUTPUTS = ("results.json", "config.json", "metrics.jsonl", "report.html", "model")
 
 
 def locate(location: Location) -> AnyPath:
@@ -55,28 +55,43 @@ def _sign_of(folder: AnyPath) -> AnyPath:
 class Workdir:
     """All hosts make the same calls, and see the same files. The first host writes."""
 
-    def __init__(self, root: AnyPath, scratch: Path) -> None:
-        self.root, self._scratch = root, scratch
+    def __init__(self, root: AnyPath, steps: AnyPath, scratch: Path) -> None:
+        self.root, self._steps, self._scratch = root, steps, scratch
 
     def step_folder(self, name: str, key: str) -> AnyPath:
-        return self.root / "steps" / f"{name}-{key}"
+        return self._steps / f"{name}-{key}"
+
+    def _lock(self, folder: AnyPath) -> AbstractContextManager[object]:
+        """The arms of a sweep share steps, and may run at once."""
+        if is_remote(folder) or not is_first_host():
+            return nullcontext()
+        return filelock.FileLock(Path(self._steps) / ".locks" / folder.name)
+
+    @contextmanager
+    def claim(self, name: str, key: str) -> Iterator[AnyPath]:
+        """A step's folder, for all hosts to work in, once no other run does."""
+        with self._lock(folder := self.step_folder(name, key)):
+            meet(f"{name} claimed")
+            yield folder
 
     def folder(self, name: str, key: str, build: Callable[[Path], object]) -> Path:
         """A local folder with a step's files, which the first host builds unless they are there."""
         folder = self.step_folder(name, key)
-        if is_first_host() and not _sign_of(folder).exists():
-            self._write(folder, build)
+        with self._lock(folder):
+            if is_first_host() and not _sign_of(folder).exists():
+                self._write(folder, build)
         wait_for(_sign_of(folder))
         return self._local(folder)
 
     def record(self, name: str, key: str, compute: Callable[[], Any]) -> Any:
         """A step's JSON result, which all hosts compute together unless it is there."""
         path = self.step_folder(name, key) / "result.json"
-        if first_host_finds(not path.exists()):
-            result = compute()
-            if is_first_host():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                write_json(path, {"format_version": FORMAT_VERSION, "result": result})
+        with self._lock(path.parent):
+            if first_host_finds(not path.exists()):
+                result = compute()
+                if is_first_host():
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    write_json(path, {"format_version": FORMAT_VERSION, "result": result})
         wait_for(path)
         return read_versioned(path, FORMAT_VERSION)["result"]
 
@@ -141,15 +156,17 @@ class Workdir:
         return results
 
 
-def check_workdir(root: AnyPath) -> None:
-    if (root / _MARKER).exists():
-        read_versioned(root / _MARKER, FORMAT_VERSION)
-    elif taken := [name for name in (*_OUTPUTS, "steps", "previous") if (root / name).exists()]:
-        raise UserError(f"{root} is not a work folder, and its {taken[0]} would be replaced; choose a new folder")
+def check_workdir(root: AnyPath, marker: str = _MARKER, outputs: Iterable[str] = (*_OUTPUTS, "previous")) -> None:
+    if (root / marker).exists():
+        read_versioned(root / marker, FORMAT_VERSION)
+    elif taken := [name for name in (*outputs, "steps") if (root / name).exists()]:
+        raise UserError(
+            f"{root} is not a work folder of this command, and its {taken[0]} would be replaced; choose a new folder"
+        )
 
 
 @contextmanager
-def open_workdir(root: AnyPath) -> Iterator[Workdir]:
+def open_workdir(root: AnyPath, steps: AnyPath) -> Iterator[Workdir]:
     with ExitStack() as stack:
         if is_first_host():
             root.mkdir(parents=True, exist_ok=True)
@@ -159,4 +176,4 @@ def open_workdir(root: AnyPath) -> Iterator[Workdir]:
                 except filelock.Timeout as error:
                     raise UserError(f"another run is using {root}; wait for it, or choose another --workdir") from error
             write_json(root / _MARKER, {"format_version": FORMAT_VERSION})
-        yield Workdir(root, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        yield Workdir(root, steps, Path(stack.enter_context(tempfile.TemporaryDirectory())))

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 
@@ -157,11 +158,19 @@ def command(*arguments):
     return [sys.executable, "-m", "iptx_jax", *map(str, arguments)]
 
 
-def iptx(*arguments, **options):
-    """Runs the program in a process of its own, and insists that it succeeds."""
-    done = subprocess.run(command(*arguments), capture_output=True, text=True, timeout=900, check=False, **options)
+def _succeed(arguments, **options):
+    done = subprocess.run(arguments, capture_output=True, text=True, timeout=900, check=False, **options)
     assert done.returncode == 0, done.stderr[-3000:]
     return done
+
+
+def iptx(*arguments, **options):
+    """Runs the program in a process of its own, and insists that it succeeds."""
+    return _succeed(command(*arguments), **options)
+
+
+def script(path, *arguments):
+    return _succeed([sys.executable, Path(__file__).parent.parent / path, *arguments])
 
 
 def wait_until(condition, processes):

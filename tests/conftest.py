@@ -82,6 +82,8 @@ def tiny_config(tiny_model, corpus):
             "seq_len": 32,
             "checkpoint_every": 3,
             "eval_bytes": 1500,
+            "curve_points": 0,
+            "checks": {"samples": 0, "cloze_items": 0},
         }
         sections = {key: config[key] | changes.pop(key, {}) for key in ("tokenizer", "stage1", "stage2")}
         return config | sections | changes

@@ -84,7 +84,7 @@ def test_a_conversation_is_scored_on_its_last_reply(transformers, chat_model, tm
     loss = transformers.AutoModelForCausalLM.from_pretrained(chat_model)(ids, labels=labels).loss.item()
     (scores,) = iptx_jax.score([chat_model], {"chat": write_chats(tmp_path / "chat.jsonl", [messages])}).values()
     expected = loss * int((labels >= 0).sum()) / math.log(2) / len(messages[-1]["content"].encode())
-    assert scores["chat"].bits_per_byte == pytest.approx(expected, rel=1e-5)
+    assert scores["sources"]["chat"]["bits_per_byte"] == pytest.approx(expected, rel=1e-5)
 
 
 def test_conversations_as_people_save_them_read_alike(tmp_path):

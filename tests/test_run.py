@@ -92,10 +92,10 @@ def test_r8_a_uniform_model_scores_log_v_bits_a_token_over_the_same_bytes(tiny_m
         save_file(
             {name: 0 * tensor for name, tensor in builders.tensors(folder).items()}, uniform / "model.safetensors"
         )
-        score = iptx_jax.score([uniform], data)[str(uniform)]["hi"]
+        score = iptx_jax.score([uniform], data)[str(uniform)]["sources"]["hi"]
         tokens, size = sum(map(len, Tokenizer(folder).encode(texts))), len("".join(texts).encode())
-        assert (score.tokens, score.bytes) == (tokens, size)
-        assert score.bits_per_byte == pytest.approx(tokens * math.log2(rows) / size, rel=1e-5)
+        assert (score["tokens"], score["bytes"]) == (tokens, size)
+        assert score["bits_per_byte"] == pytest.approx(tokens * math.log2(rows) / size, rel=1e-5)
 
 
 def test_eval_agrees_with_transformers(transformers, finished_run, tmp_path, capsys):
@@ -110,13 +110,15 @@ def test_eval_agrees_with_transformers(transformers, finished_run, tmp_path, cap
     rows = [torch.tensor([[999, *ids]]) for ids in tokenizer(texts).input_ids]
     nats = sum(model(ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in rows)
     expected = nats / math.log(2) / len("".join(texts).encode())
-    assert json.loads(capsys.readouterr().out)[str(folder)]["hi"]["bits_per_byte"] == pytest.approx(expected, rel=1e-5)
+    assert json.loads(capsys.readouterr().out)[str(folder)]["sources"]["hi"]["bits_per_byte"] == pytest.approx(
+        expected, rel=1e-5
+    )
 
 
 def test_eval_samples_a_large_source_alike_for_every_model(tiny_model, finished_run, corpus):
     scores = iptx_jax.score([tiny_model, finished_run / "model"], {"hi": corpus["hi"]}, max_bytes=2000)
-    base, expanded = (each["hi"] for each in scores.values())
-    assert 2000 <= base.bytes == expanded.bytes < 3000
+    base, expanded = (each["sources"]["hi"] for each in scores.values())
+    assert 2000 <= base["bytes"] == expanded["bytes"] < 3000
 
 
 def test_e1_e2_e3_a_chat_models_export_works_in_transformers(transformers, tiny_config, tmp_path):
@@ -147,7 +149,9 @@ def test_e1_e2_e3_a_chat_models_export_works_in_transformers(transformers, tiny_
     assert model.config.architectures == ["LlamaForCausalLM"]
     held_out = builders.read(only(tmp_path, "run/steps/held-out-*/texts.json"))["evaluation"]["hi"]
     again = iptx_jax.score([out], {"hi": prose.write_jsonl(tmp_path / "hi.jsonl", held_out)}, max_bytes=1500)[str(out)]
-    assert results["sources"]["hi"]["bits_per_byte"]["stage2"] == pytest.approx(again["hi"].bits_per_byte, rel=1e-6)
+    assert results["sources"]["hi"]["bits_per_byte"]["stage2"] == pytest.approx(
+        again["sources"]["hi"]["bits_per_byte"], rel=1e-6
+    )
 
     chat = [{"role": "user", "content": "hello"}]
     prompt = exported.apply_chat_template(chat, return_tensors="pt")
@@ -244,7 +248,7 @@ def test_early_stopping_keeps_the_best_step(tiny_config, tmp_path):
     logged = {each["step"]: each["validation"] for each in builders.metrics(tmp_path) if "validation" in each}
     data = {"hi": prose.write_jsonl(tmp_path / "hi.jsonl", texts["validation"]["hi"])}
     (scores,) = iptx_jax.score([tmp_path / "model"], data, max_bytes=1500).values()
-    assert scores["hi"].bits_per_byte == pytest.approx(logged[summary["kept_step"]]["hi"], rel=1e-5)
+    assert scores["sources"]["hi"]["bits_per_byte"] == pytest.approx(logged[summary["kept_step"]]["hi"], rel=1e-5)
 
 
 def test_early_stopping_waits_for_its_patience_when_the_target_stalls():

@@ -56,7 +56,7 @@ class Corpus:
             return stage.tokens
         sizes = zip(self.sources, self.caches, self.shares(stage.keep_share), strict=True)
         tokens, shares = zip(*((len(cache), share) for source, cache, share in sizes if not source.kept), strict=True)
-        return stage.passes * sum(tokens) / sum(shares)
+        return stage.passes * sum(tokens) / (sum(shares) or 1)
 
 
 def count_steps(stage: Stage, tokens: float, batch_tokens: int) -> int:

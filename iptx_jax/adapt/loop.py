@@ -1,6 +1,7 @@
 """The one training loop: resume, step, log, validate, save."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from iptx_jax.adapt import lora
@@ -8,7 +9,7 @@ from iptx_jax.adapt.batches import Corpus, Mixture, count_steps
 from iptx_jax.adapt.checkpoints import Checkpoints
 from iptx_jax.adapt.meter import Meter
 from iptx_jax.adapt.metrics import MetricsLog
-from iptx_jax.adapt.step import State, Trainer
+from iptx_jax.adapt.step import Arrays, State, Trainer
 from iptx_jax.adapt.stopping import EarlyStopping
 from iptx_jax.console import say, track
 from iptx_jax.errors import Preempted
@@ -19,7 +20,9 @@ from iptx_jax.models.layout import Layout, release_freed_memory
 from iptx_jax.settings import RunSettings
 from iptx_jax.storage import AnyPath, Json
 
-Validate = Callable[[Decoder], dict[str, float]]  # Bits per byte on each source's validation text.
+Measure = Callable[[Decoder, str], dict[str, float]]  # Bits per byte on the "validation" or "evaluation" text.
+
+_STEPS_BETWEEN_CURVE_POINTS = 20  # Any closer, and scoring would take longer than training.
 
 
 class StageResult(NamedTuple):
@@ -48,14 +51,20 @@ class StageRun:
         self._initial = self.trainer.pick_trained(model)
         self._flops_a_token = training_flops(model, self.trainer.trained_names, settings.seq_len)
 
-    def run(self, folder: AnyPath, validate: Validate) -> StageResult:
+    def run(self, folder: AnyPath, measure: Measure) -> StageResult:
+        def score(text: str, trained: Arrays) -> dict[str, float]:
+            return measure(self.trainer.model(trained), text)
+
         with Checkpoints(folder / "checkpoints") as checkpoints:
             log = MetricsLog(folder, self.name, checkpoints.latest)
             meter = Meter(log, self.mixture, peak_flops(self.layout.compute.dtype) / self._flops_a_token)
             sources = self.mixture.corpus.sources
-            stopping = EarlyStopping(self.stage, sources, log, lambda trained: validate(self.trainer.model(trained)))
-            state = self._take_steps(self._resume(checkpoints, stopping), checkpoints, log, meter, stopping)
+            stopping = EarlyStopping(self.stage, sources, log, partial(score, "validation"))
+            state = self._take_steps(
+                self._resume(checkpoints, stopping), checkpoints, meter, stopping, partial(score, "evaluation")
+            )
         summary = {"trains": self.stage.trains, **meter.totals(), "stopped_because": stopping.reason}
+        summary["flops"] = summary["tokens"] * self._flops_a_token
         summary["kept_step"] = stopping.best_step if stopping.best else summary["steps"]
         return StageResult(lora.merge(self.trainer.model(stopping.best or state.trained)), summary, log.records)
 
@@ -72,9 +81,16 @@ class StageRun:
         return saved["state"]
 
     def _take_steps(
-        self, state: State, checkpoints: Checkpoints, log: MetricsLog, meter: Meter, stopping: EarlyStopping
+        self,
+        state: State,
+        checkpoints: Checkpoints,
+        meter: Meter,
+        stopping: EarlyStopping,
+        score: Callable[[Arrays], Json],
     ) -> State:
-        done = checkpoints.latest or 0
+        done, log = checkpoints.latest or 0, stopping.log
+        parts = min(self.settings.curve_points + 1, self.steps // _STEPS_BETWEEN_CURVE_POINTS)
+        curve_steps = {self.steps * part // parts for part in range(1, parts)}
         if done == self.steps or stopping.reason:
             return state
         resumed = f", from step {done:,}" if done else ""
@@ -86,6 +102,10 @@ class StageRun:
                 state, figures = self.trainer.step(state, self.trainer.frozen, batch)
                 meter.add(step, figures)
                 leaving, last, stop = preempted(), step == self.steps, False
+                if step in curve_steps:
+                    meter.catch_up()
+                    log.add(step, held_out=score(state.trained))
+                    meter.restart_clock()
                 if self.stage.validate_every and (last or step % self.stage.validate_every == 0):
                     meter.catch_up()
                     stop = stopping.validate(step, state.trained)

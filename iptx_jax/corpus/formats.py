@@ -10,6 +10,7 @@ import pyarrow as pa
 from iptx_jax.corpus.delimited import read_delimited
 from iptx_jax.corpus.text import COMPRESSIONS, as_text, find_column, read_lines
 from iptx_jax.errors import UserError
+from iptx_jax.storage import Json
 
 _WHOLE_FILE_CHARS = 2**20
 
@@ -28,7 +29,8 @@ def _read_whole_file(path: Path, column: str) -> Iterator[str]:
     yield document.getvalue()
 
 
-def _read_json_lines(path: Path, column: str) -> Iterator[str]:
+def read_records(path: Path, form: str) -> Iterator[tuple[Json, str]]:
+    """Each line's object, and where it is. `form` shows a good line."""
     for number, line in enumerate(read_lines(path), start=1):
         if line.isspace():
             continue
@@ -38,7 +40,12 @@ def _read_json_lines(path: Path, column: str) -> Iterator[str]:
         except ValueError as error:
             raise UserError(f"{where}: broken JSON ({error.args[0]}); write one object a line") from error
         if not isinstance(record, dict):
-            raise UserError(f'{where}: not a JSON object; write one {{"{column}": ...}} a line')
+            raise UserError(f"{where}: not a JSON object; write one {form} a line")
+        yield record, where
+
+
+def _read_json_lines(path: Path, column: str) -> Iterator[str]:
+    for record, where in read_records(path, f'{{"{column}": ...}}'):
         yield as_text(record[find_column(record, column, where)], where, record.get("tools"))
 
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from iptx_jax.corpus.conversation import Conversation
-from iptx_jax.evaluate.likelihood import Continuation, sequence_scores
+from iptx_jax.evaluate.likelihood import Continuation, sequence_scores, shared_length
 from iptx_jax.models.decoder import Decoder
 from iptx_jax.models.layout import Layout
 from iptx_jax.tokenizer.folder import Tokenizer
@@ -26,7 +26,8 @@ def _last_reply(conversation: Conversation, tokenizer: Tokenizer) -> tuple[Conti
         return Continuation([tokenizer.start_id], tokenizer.encode([str(conversation)])[0]), conversation
     (prompt,) = tokenizer.chat.encode([Conversation.of(messages[:last], conversation.tools)], reply_follows=True)
     (whole,) = tokenizer.chat.encode([Conversation.of(messages[: last + 1], conversation.tools)])
-    context, reply = Continuation.between(prompt, whole)
+    seam = max(1, shared_length(prompt, whole))
+    context, reply = whole[:seam], whole[seam:]
     end = max((at for at, token in enumerate(reply) if token in tokenizer.stop_ids), default=len(reply))
     return Continuation(context, reply[: end + 1]), messages[last]["content"]
 

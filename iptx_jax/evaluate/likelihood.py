@@ -25,12 +25,11 @@ class Continuation(NamedTuple):
     context: list[int]  # Never empty.
     scored: list[int]
 
-    @classmethod
-    def between(cls, context: list[int], whole: list[int]) -> "Continuation":
-        """From a context's ids and those of the context continued. A token that spans the seam is scored."""
-        pairs = enumerate(zip(context, whole[:-1], strict=False))
-        shared = next((at for at, (one, other) in pairs if one != other), min(len(context), len(whole) - 1))
-        return cls(whole[: max(1, shared)], whole[max(1, shared) :])
+
+def shared_length(context: list[int], whole: list[int]) -> int:
+    """How many of a context's ids stay once its text goes on. A token may span the seam."""
+    pairs = enumerate(zip(context, whole[:-1], strict=False))
+    return next((at for at, (one, other) in pairs if one != other), min(len(context), len(whole) - 1))
 
 
 class _Window(NamedTuple):

@@ -11,6 +11,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, TypeVar
 
 import joblib
@@ -20,10 +21,14 @@ import pyarrow as pa
 from iptx_jax.console import track
 from iptx_jax.corpus.sources import Source
 from iptx_jax.settings import TokenizerSettings
+from iptx_jax.storage import digest, read_versioned, write_json
 from iptx_jax.tokenizer.splitting import Splitter
 from iptx_jax.tokenizer.strings import as_strings, code_points, cut_further, string_buffers
 
 T = TypeVar("T")
+Shelf = Callable[[str, Callable[[Path], object]], Path]  # Keeps a folder under a key, and fills it the first time.
+
+FORMAT_VERSION = 1
 
 _BATCH_CHARACTERS = 2**20
 _LONGEST_CHUNK = 2**16
@@ -112,6 +117,22 @@ class Scan:
     def findings(self) -> tuple[Counts, int, list[tuple[float, str]]]:
         return self.chunks, self.characters, self._lottery
 
+    def write(self, folder: Path) -> None:
+        table = pa.table({"chunk": self.chunks.strings, "count": self.chunks.counts})
+        with pa.ipc.new_file(folder / f"{self.source.name}.arrow", table.schema) as file:
+            file.write(table)
+        facts = {"floor": self.chunks.floor, "characters": self.characters, "sample": self._lottery}
+        write_json(folder / f"{self.source.name}.json", {"format_version": FORMAT_VERSION, **facts})
+
+    @classmethod
+    def read(cls, source: Source, budget: float, folder: Path) -> "Scan":
+        scan, facts = cls(source, budget), read_versioned(folder / f"{source.name}.json", FORMAT_VERSION)
+        table = pa.ipc.open_file(folder / f"{source.name}.arrow").read_all()
+        strings, counts = (column.combine_chunks() for column in table.columns)
+        scan.chunks = Counts(strings, counts.to_numpy().copy(), facts["floor"])
+        scan.characters, scan._lottery = facts["characters"], facts["sample"]
+        return scan
+
     @cached_property
     def chunks(self) -> Counts:
         chunks = self._total.result()
@@ -161,8 +182,8 @@ def _thin_together(counts: list[Counts], budget: float) -> list[Counts]:
 class WordCounter:
     """Shares the cores and the memory among the sources. The counts do not depend on the number of cores."""
 
-    def __init__(self, sources: Sequence[Source], settings: TokenizerSettings) -> None:
-        self._sources, self._max_bytes = sources, settings.max_text_gb * 1e9
+    def __init__(self, sources: Sequence[Source], settings: TokenizerSettings, shelf: Shelf | None = None) -> None:
+        self._sources, self._max_bytes, self._shelf = sources, settings.max_text_gb * 1e9, shelf
         spare = settings.memory_gb * 1e9 - _MAIN_PROCESS
         self._workers = max(1, min(joblib.cpu_count(), int(spare * _WORKERS_SHARE / _WORKER_PROCESS)))
         self._word_budget = spare * (1 - _WORKERS_SHARE)
@@ -184,6 +205,17 @@ class WordCounter:
 
     def scan(self, whole_documents: bool = False) -> list[Scan]:
         """With `whole_documents` the chunks are documents, which keeps the context that phrases need."""
+        if self._shelf is None:
+            return self._scan(whole_documents)
+
+        def write(out: Path) -> None:
+            for scan in self._scan(whole_documents):
+                scan.write(out)
+
+        folder = self._shelf(digest(self._budget, self._max_bytes, whole_documents), write)
+        return [Scan.read(source, self._budget, folder) for source in self._sources]
+
+    def _scan(self, whole_documents: bool) -> list[Scan]:
         scans = [Scan(source, self._budget) for source in self._sources]
         parts = [(scan, part) for scan in scans for part in scan.source.parts(self._max_bytes)]
         calls = [(part, seed, self._budget, whole_documents) for seed, (_, part) in enumerate(parts)]

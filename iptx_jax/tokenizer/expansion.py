@@ -44,6 +44,10 @@ class Expansion:
     pruned: list[str]
     tokens: list[NewToken]
 
+    @property
+    def new_ids(self) -> set[int]:
+        return {token.id for token in self.tokens}
+
     def write(self, folder: Path) -> None:
         write_json(folder / FILE_NAME, {"format_version": FORMAT_VERSION, **vars(self)}, compact=True)
 

@@ -14,7 +14,7 @@ from iptx_jax.hub import Location, model_folder
 from iptx_jax.settings import TokenizerSettings
 from iptx_jax.storage import atomic_folder, check_outside, check_replaceable
 from iptx_jax.tokenizer import llama_cpp, pruning
-from iptx_jax.tokenizer.counting import WordCounter
+from iptx_jax.tokenizer.counting import Shelf, WordCounter
 from iptx_jax.tokenizer.encoding import WordEncoder
 from iptx_jax.tokenizer.expansion import FILE_NAME, Expansion, NewToken, SourceSummary, old_pieces
 from iptx_jax.tokenizer.folder import TOKENIZER_FILES, write_tokenizer
@@ -51,9 +51,9 @@ def extend(
 
 
 def write_extension(
-    name: str, base: Path, sources: Sequence[Source], settings: TokenizerSettings, out: Path
+    name: str, base: Path, sources: Sequence[Source], settings: TokenizerSettings, out: Path, shelf: Shelf | None = None
 ) -> Expansion:
-    growth = Growth(base, sources, settings)
+    growth = Growth(base, sources, settings, shelf)
     vocabulary = growth.vocabulary
     pieces = old_pieces(growth.base, vocabulary)
     pruned = _prune(growth) if settings.prune else []

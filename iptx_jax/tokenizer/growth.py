@@ -9,7 +9,7 @@ from iptx_jax.console import say
 from iptx_jax.corpus.sources import Source
 from iptx_jax.settings import TokenizerSettings
 from iptx_jax.tokenizer import learning, llama_cpp, rules, terms
-from iptx_jax.tokenizer.counting import WordCounter
+from iptx_jax.tokenizer.counting import Shelf, WordCounter
 from iptx_jax.tokenizer.encoding import WordEncoder
 from iptx_jax.tokenizer.runtimes import transformers_obstacle
 from iptx_jax.tokenizer.splitting import Splitter
@@ -26,13 +26,15 @@ class Growth:
     `single_words` are the same, except that they never join into phrases.
     """
 
-    def __init__(self, folder: Path, sources: Sequence[Source], settings: TokenizerSettings) -> None:
+    def __init__(
+        self, folder: Path, sources: Sequence[Source], settings: TokenizerSettings, shelf: Shelf | None = None
+    ) -> None:
         self.base, self.settings = read_vocabulary(folder), settings
         self.base_splitter = Splitter(self.base)
         listed = terms.read_terms(settings.terms) if settings.terms else []
         self.notes: list[str] = []
         self.terms: list[terms.TermStatus] = []
-        self._counter = WordCounter(sources, settings)
+        self._counter = WordCounter(sources, settings, shelf)
         self.base_encoder = WordEncoder(self.base)
         with ThreadPoolExecutor(1) as pool:  # Numba starts up while the workers count.
             pool.submit(self.base_encoder.merge, as_strings(["a"]))

@@ -1,0 +1,1 @@
+"""Verdicts, charts and pages, made from results alone."""

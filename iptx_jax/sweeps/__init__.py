@@ -1,0 +1,1 @@
+"""`iptx sweep`: many runs that share their steps, and one table."""
