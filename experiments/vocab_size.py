@@ -13,7 +13,7 @@ import iptx_jax
 from iptx_jax.config import read_config_file
 from iptx_jax.settings import RunSettings
 
-MULTIPLES = {"quarter": 0.25, "half": 0.5, "as_given": 1, "double": 2, "fourfold": 4}
+MULTIPLES = {"sixteenth": 1 / 16, "quarter": 1 / 4, "as_given": 1, "fourfold": 4}
 
 SEEDS = [0, 1, 2]
 ARMS = {
