@@ -144,11 +144,11 @@ def test_the_verdict_names_what_went_wrong(checked_run):
         each["final"] = each["base"] = each["base"] | {"looping": 0, "characters_per_token": math.inf}
     for source in results["sources"].values():
         source["final_bits_per_byte"] = source["bits_per_byte"]["base"]
-    assert judge_run(results)["headline"].startswith("As good as the base")
+    assert judge_run(results)["headline"].startswith("The model is as good as the base")
     results["sources"]["en"]["final_bits_per_byte"] *= 1.05
     results["writing"]["<i>hi"]["final"] = results["writing"]["<i>hi"]["base"] | {"looping": 0.5}
     verdict = judge_run(results)
-    assert verdict["headline"].startswith("Not ready")
+    assert verdict["headline"].startswith("The model is not ready")
     assert "en, which was to be kept, is 5.0% worse" in verdict["findings"][0]
     assert "50% of the samples for <i>hi loop" in verdict["findings"][1]
 

@@ -56,7 +56,7 @@ def _table(rows: Mapping[str, Summary], keys: Collection[str]) -> Json:
     return {"headings": [heading for heading, _ in columns.values()], "keys": list(columns), "rows": cells}
 
 
-def _paint(groups: list[tuple[str, int]]) -> list[tuple[str, str]]:
+def paint(groups: list[tuple[str, int]]) -> list[tuple[str, str]]:
     """Each stretch with its background, which has a stripe for each of its tokens."""
     painted, first = [], 0
     for text, count in groups:
@@ -81,7 +81,7 @@ def render_page(title: str, verdict: Json, runs: charts.Runs) -> bytes:
         seeds=max(map(len, runs.values()), default=0),
         **{part: gather(part) for part in ("sources", "tasks", "writing", "measured")},
         table=lambda keys, name="": _table(rows, [f"{name}.{key}" if name else key for key in keys]),
-        paint=_paint,
+        paint=paint,
         chart=runs and base64.b64encode(charts.draw(runs, rows, "svg")).decode(),
     )
     return page.encode()

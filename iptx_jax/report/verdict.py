@@ -65,8 +65,8 @@ def _savings(results: Json) -> str:
 
 def judge_run(results: Json) -> Json:
     findings = [*_forgetting([results]), *_shortfalls([results])]
-    state = "Not ready" if findings else "As good as the base in every check"
-    return {"headline": f"{state}: {_savings(results)}.", "findings": [f"{each}." for each in findings]}
+    state = "The model is not ready" if findings else "The model is as good as the base in every check"
+    return {"headline": f"{state}. With it, {_savings(results)}.", "findings": [f"{each}." for each in findings]}
 
 
 def _lead(scores: Mapping[str, list[float]], best: str, second: str) -> str:

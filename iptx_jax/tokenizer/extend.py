@@ -134,8 +134,9 @@ def _changes_to_kept_text(growth: Growth, summaries: dict[str, SourceSummary]) -
     """Our own rules leave kept text's cuts alone, but llama.cpp's replaces the base's for all text."""
     if growth.split.pre_tokenizer is not llama_cpp.MARKS_RULE:
         return []
+    cause = "llama.cpp's rule" + (" and pruning" if growth.settings.prune else "")
     return [
-        f"Under llama.cpp's rule, {kept.lines_changed:.2%} of the lines of {name} get other ids, and its token "
+        f"Under {cause}, {kept.lines_changed:.2%} of the lines of {name} get other ids, and its token "
         f"count changes by {kept.tokens_after / kept.tokens_before - 1:+.2%}."
         for name, kept in summaries.items()
         if kept.kept
