@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import astuple
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -22,6 +23,7 @@ from iptx_jax.models.families import read_config
 from iptx_jax.models.layout import Layout, choose_layout
 from iptx_jax.models.loading import abstract_model
 from iptx_jax.models.sharding import AXES, sharding_of
+from iptx_jax.models.spec import Spec
 from iptx_jax.settings import RunSettings, Stage, check_range
 from iptx_jax.storage import Json, read_json
 from iptx_jax.tokenizer.terms import read_terms
@@ -35,30 +37,40 @@ class Cost(NamedTuple):
     flops: float | None
 
 
-def stage_models(settings: RunSettings, mesh: Any) -> dict[str, Decoder]:
-    """The model that each stage starts from, as shapes, types and shardings only."""
+@cache
+def _grown_model(spec: Spec, stored: str, added: int, prune: bool) -> Decoder:
+    base = abstract_model(spec)
+    base = with_arrays(base, {name: each.update(dtype=stored) for name, each in arrays(base, nnx.Param).items()})
+    first = spec.rows - added if prune else spec.rows
+    pieces = {first + index: [0] for index in range(added)}
+    return jax.eval_shape(lambda model: add_rows(model, spec.rows, pieces), base)
+
+
+def _unplaced_models(settings: RunSettings) -> dict[str, Decoder]:
     if not settings.model:
         raise UserError("no model to plan for; give --model NAME or a folder with a config.json")
     folder = model_folder(settings.model)
     (_, spec), config = read_config(folder), read_json(folder / "config.json")
     stored = "float32" if settings.random_start else config.get("dtype") or config.get("torch_dtype") or "float32"
-    base = abstract_model(spec)
-    base = with_arrays(base, {name: each.update(dtype=stored) for name, each in arrays(base, nnx.Param).items()})
     terms = read_terms(settings.tokenizer.terms) if settings.tokenizer.terms else []
     added = max(settings.tokenizer.token_budget, _ROWS_A_TERM * len(terms))
-    first = spec.rows - added if settings.tokenizer.prune else spec.rows
-    pieces = {first + index: [0] for index in range(added)}
-    model, models = jax.eval_shape(lambda model: add_rows(model, spec.rows, pieces), base), {}
-    for name, stage in settings.stages.items():
-        attached = jax.eval_shape(
-            lambda model, stage=stage: lora.attach(model, stage.trains, stage.lora_rank, 0), model
-        )
-        placed = {
-            key: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=sharding_of(key, each.shape, mesh))
-            for key, each in arrays(attached).items()
-        }
-        models[name] = with_arrays(attached, placed)
-    return models
+    model = _grown_model(spec, stored, added, settings.tokenizer.prune)
+    return {
+        name: jax.eval_shape(partial(lora.attach, trains=stage.trains, rank=stage.lora_rank, seed=0), model)
+        for name, stage in settings.stages.items()
+    }
+
+
+def stage_models(settings: RunSettings, mesh: Any) -> dict[str, Decoder]:
+    """The model that each stage starts from, as shapes, types and shardings only."""
+
+    def place(name: str, array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding_of(name, array.shape, mesh))
+
+    return {
+        stage: with_arrays(model, {name: place(name, array) for name, array in arrays(model).items()})
+        for stage, model in _unplaced_models(settings).items()
+    }
 
 
 def _trained(model: Decoder, stage: Stage) -> set[str]:
@@ -76,7 +88,7 @@ def _cost(model: Decoder, stage: Stage, settings: RunSettings) -> Cost:
 
 
 def stage_costs(settings: RunSettings) -> dict[str, Cost]:
-    models = stage_models(settings, AbstractMesh((1,) * len(AXES), AXES))
+    models = _unplaced_models(settings)
     return {name: _cost(models[name], stage, settings) for name, stage in settings.stages.items()}
 
 

@@ -1,6 +1,6 @@
 """Draws the README's picture: one model-written sentence in four languages, coloured by token. It needs Chromium.
 
-    python scripts/draw_tokens.py HuggingFaceTB/SmolLM2-135M EXTENDED docs/tokens.png
+python scripts/draw_tokens.py HuggingFaceTB/SmolLM2-135M EXTENDED docs/tokens.png
 """
 
 import os

@@ -1,5 +1,7 @@
 """The swap, and what each stage may change."""
 
+from collections import Counter
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +16,8 @@ from iptx_jax.adapt.step import Trainer
 from iptx_jax.export.hugging_face import write_model
 from iptx_jax.models.decoder import Decoder, arrays, with_arrays
 from iptx_jax.settings import Stage
-from tests import builders
+from iptx_jax.tokenizer.folder import Tokenizer
+from tests import builders, prose
 from tests.test_families import IDS, load, their_logits
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -31,6 +34,31 @@ def test_each_table_starts_its_new_rows_from_its_own_pieces(tmp_path):
     grown, stored = add_rows(load(folder)[0], 1000, PIECES), builders.tensors(folder)
     for table, old in ((grown.embedding, stored[EMBEDDING]), (grown.head, stored[HEAD])):
         np.testing.assert_allclose(table.whole(), [*old, old[[5, 7]].mean(0), old[[5, 7, 300]].mean(0)], atol=1e-7)
+
+
+@pytest.mark.parametrize(("rows", "head"), [("frequency", "length"), ("zero", "mean"), ("random", "pieces")])
+def test_each_initialiser_through_a_run_and_apart_for_the_head(tiny_config, corpus, tmp_path, rows, head):
+    base = builders.write_model(tmp_path / "base", "llama-untied")
+    config = tiny_config(model=str(base), init={"input": rows, "head": head}, stage1={"steps": 0}, stage2={"steps": 0})
+    iptx_jax.run(tmp_path / "run", config)
+    tokenizer, tokens = Tokenizer(base), builders.read(tmp_path / "run/model/expansion.json")["tokens"]
+    counts = Counter(token for ids in tokenizer.encode(prose.documents("hi")) for token in ids)
+    weigh = {"pieces": lambda _: 1, "frequency": counts.get, "length": lambda piece: len(tokenizer.raw([piece]))}
+    for name, kind in {EMBEDDING: rows, HEAD: head}.items():
+        old, new = np.split(builders.tensors(tmp_path / "run/model")[name], [1000])
+        if kind == "random":
+            assert (new.mean(), new.std()) == pytest.approx((0, old.std()), abs=0.003)
+        elif kind in weigh:
+            expected = [np.average(old[x["pieces"]], 0, list(map(weigh[kind], x["pieces"]))) for x in tokens]
+            # The run counts without its held-out tenth.
+            np.testing.assert_allclose(new, expected, atol=0.01 if kind == "frequency" else 1e-6)
+        else:
+            np.testing.assert_allclose(new, np.broadcast_to(old.mean(0) * (kind == "mean"), new.shape), atol=1e-6)
+
+
+def test_a_tied_head_cannot_start_apart(tiny_config, tmp_path):
+    with pytest.raises(iptx_jax.UserError, match="ties its head"):
+        iptx_jax.run(tmp_path, tiny_config(init={"head": "length"}))
 
 
 def test_r4_old_logits_stay_and_the_moved_probability_is_reported(tiny_model, finished_run):

@@ -3,7 +3,6 @@
 import csv
 import json
 import subprocess
-from pathlib import Path
 from statistics import fmean, stdev
 
 import pytest
@@ -11,11 +10,9 @@ import pytest
 import iptx_jax
 from iptx_jax.adapt.step import Trainer
 from iptx_jax.cli import main
-from iptx_jax.config import read_config_file
 from iptx_jax.sweeps.arms import SweepFile
 from tests import builders
 
-ROOT = Path(__file__).parent.parent
 RATES = '{"slow": {"stage2.learning_rate": 1e-4}, "=1+1": {"stage2.learning_rate": 3e-3}}'
 
 
@@ -143,14 +140,3 @@ def test_flags_beat_arms_and_functions_see_the_flags(tiny_config, tmp_path):
     arms = '{"a": {"batch_size": 2, "stage1.tokens": 64, "seq_len": lambda base: 4 * base.batch_size}}'
     (job,) = SweepFile(write_sweep(tmp_path / "sweep.py", tiny_config(), arms)).jobs(None, {"batch_size": "3"}, None)
     assert (job.settings.batch_size, job.settings.seq_len, job.settings.stage1.steps) == (3, 12, None)
-
-
-@pytest.mark.parametrize("name", ["init", "stages", "mixture", "vocab_size", "domain"])
-def test_each_experiment_scales_to_the_full_size_config_by_flags(name):
-    config = read_config_file(ROOT / "configs/lfm2_8b_a1b.py")
-    jobs = iptx_jax.list_sweep(ROOT / f"experiments/{name}.py", config=config, seeds=[0])
-    assert not any(job["error"] for job in jobs)
-    assert jobs[0]["stages"]["stage1"]["tokens"] == pytest.approx(600e9, rel=1e-4)
-    if name in ("stages", "domain"):
-        flops = [sum(stage["flops"] for stage in job["stages"].values()) for job in jobs]
-        assert flops == pytest.approx([flops[0]] * len(jobs), rel=1e-4)

@@ -1,0 +1,39 @@
+"""What an earlier release stored must open whole. The archives in stored/ are never made again.
+
+Each holds a tiny base and its text, a finished run, the same run killed in stage 2, and a sweep.
+"""
+
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import iptx_jax
+from iptx_jax.adapt.step import Trainer
+from tests import builders
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("stored/*.tar.xz")), ids=lambda path: path.name)
+def config(request, tmp_path, monkeypatch):
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    return {key: value for key, value in builders.read(Path("finished/config.json")).items() if key != "format_version"}
+
+
+def test_a_finished_run_and_a_sweep_are_recognised(config, monkeypatch):
+    monkeypatch.delattr(Trainer, "__init__")  # So that nothing can train again.
+    results, table = (builders.read(Path(folder) / "results.json") for folder in ("finished", "swept"))
+    assert iptx_jax.run("finished", config) == results
+    assert iptx_jax.sweep("sweep.py", "swept", config)["arms"] == table["arms"]
+    assert iptx_jax.score(["finished/model"], config["data"], max_bytes=500, health=True)["finished/model"]["writing"]
+
+
+def test_a_killed_run_goes_on_from_its_checkpoint(config):
+    (log,) = Path("killed").glob("steps/stage2-*/metrics.jsonl")
+    before = log.read_text().splitlines()[:2]
+    iptx_jax.run("killed", config)
+    assert log.read_text().splitlines()[:2] == before
+    for name, tensor in builders.tensors(Path("finished/model")).items():
+        np.testing.assert_allclose(builders.tensors(Path("killed/model"))[name], tensor, atol=1e-4)
