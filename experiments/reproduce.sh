@@ -61,7 +61,7 @@ smollm2() {
 }
 
 smollm2_domain() {
-    domain smollm2 "${smollm2[@]}" --config.stage1.tokens=230e3
+    domain smollm2 "${smollm2[@]}" --config.stage1.tokens=190e3
 }
 
 parts=("${@:2}")

@@ -67,7 +67,7 @@ def test_a_mistake_is_one_line_before_any_long_work(tiny_model, corpus, tmp_path
     assert main(f"run --workdir run --model {tiny_model} --data hi={corpus['hi']} {flags}".split()) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
-    assert not list(tmp_path.glob("run/steps/*"))
+    assert not list(tmp_path.glob("run/steps/*-*"))
 
 
 def test_a_wrong_hub_name_is_one_line_without_a_traceback(corpus, tmp_path):

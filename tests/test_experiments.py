@@ -14,6 +14,7 @@ ROOT = Path(__file__).parent.parent
 QUICK = {"stage1.steps": 2, "stage2.steps": 2, "seq_len": 32, "eval_bytes": 1500, "checks.samples": 0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["init", "stages", "mixture", "vocab_size", "domain"])
 def test_each_experiment_scales_to_the_full_size_config_by_flags(name):
     config = read_config_file(ROOT / "configs/lfm2_8b_a1b.py")

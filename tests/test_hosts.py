@@ -32,6 +32,7 @@ def single(tiny_config, tmp_path_factory):
         stage1={"trains": "lora_body", "lora_rank": 2, "validate_every": 3},
         stage2={"steps": 12},
         checkpoint_every=6,
+        checks={"samples": 2, "cloze_items": 8},
     )
     iptx_jax.run(folder / "run", config)
     return write_config(folder / "config.py", config), folder / "run"
@@ -43,10 +44,10 @@ def with_devices(count):
 
 def assert_same_training(workdir, expected):
     np.testing.assert_allclose(builders.losses(workdir), builders.losses(expected), rtol=2e-5)
-    ours, theirs = (
-        builders.read(each / "results.json")["sources"]["hi"]["bits_per_byte"] for each in (workdir, expected)
-    )
-    assert ours == pytest.approx(theirs, rel=2e-5)
+    ours, theirs = (builders.read(each / "results.json") for each in (workdir, expected))
+    assert ours["sources"]["hi"]["bits_per_byte"] == pytest.approx(theirs["sources"]["hi"]["bits_per_byte"], rel=2e-5)
+    assert ours["cloze"]["hi"] == theirs["cloze"]["hi"]
+    assert ours["writing"]["en"]["base"] == theirs["writing"]["en"]["base"]
     exported = builders.tensors(workdir / "model")
     for name, tensor in builders.tensors(expected / "model").items():
         np.testing.assert_allclose(exported[name], tensor, atol=5e-4, err_msg=name)

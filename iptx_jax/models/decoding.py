@@ -31,6 +31,11 @@ _copy = jax.jit(partial(jax.tree.map, jnp.copy))
 _embed = jax.jit(Decoder.embed, static_argnums=3)
 
 
+def _settled(result: Any) -> Any:
+    """Simulated CPU devices share a few threads, and deadlock if programs with collectives queue up."""
+    return jax.block_until_ready(result) if jax.default_backend() == "cpu" else result
+
+
 @partial(jax.jit, static_argnums=2)
 def _unstack(stack: Layer, index: int, dtype: str) -> Layer:
     return jax.tree.map(lambda x: x[index].astype(dtype if x.ndim > 2 else x.dtype), stack)
@@ -72,15 +77,17 @@ class Decoding:
         self.spec, self.shards = model.spec, batch_shards(layout.mesh)
         self._compute = compute = replace(layout.compute, kernels="plain")  # The tuned ones want large shapes.
         stacks = zip(model.layers, model.spec.groups, strict=True)
-        self._layers = [_unstack(stack, index, compute.dtype) for stack, run in stacks for index in range(len(run))]
-        self._head = jax.jit(lambda table: table.whole()[:size].astype(compute.dtype))(model.output_table)
+        self._layers = [
+            _settled(_unstack(stack, index, compute.dtype)) for stack, run in stacks for index in range(len(run))
+        ]
+        self._head = _settled(jax.jit(lambda table: table.whole()[:size].astype(compute.dtype))(model.output_table))
         self._ends = nnx.clone(model)
         self._ends.layers = nnx.List()
 
     def _advance(self, ids_BL: np.ndarray, positions_BL: np.ndarray, pasts: list[Any]) -> jax.Array:
-        x_BLD, turn = _embed(self._ends, ids_BL, positions_BL, self._compute)
+        x_BLD, turn = _settled(_embed(self._ends, ids_BL, positions_BL, self._compute))
         for index, layer in enumerate(self._layers):
-            x_BLD, pasts[index] = _apply_layer(layer, x_BLD, positions_BL, turn, self._compute, pasts[index])
+            x_BLD, pasts[index] = _settled(_apply_layer(layer, x_BLD, positions_BL, turn, self._compute, pasts[index]))
         return x_BLD
 
     def _read(self, prompts: Sequence[list[int]], batch: int, room: int) -> tuple[Any, np.ndarray, list[Any]]:

@@ -8,6 +8,7 @@ import jinja2
 
 from iptx_jax.report import charts
 from iptx_jax.report.figures import Summary, compare
+from iptx_jax.report.tokens import Groups
 from iptx_jax.storage import Json
 
 _COLOURS = ("#ffd9a8", "#b9dcff", "#c9efb8", "#f6c6e4", "#e0d4ff")
@@ -56,7 +57,7 @@ def _table(rows: Mapping[str, Summary], keys: Collection[str]) -> Json:
     return {"headings": [heading for heading, _ in columns.values()], "keys": list(columns), "rows": cells}
 
 
-def paint(groups: list[tuple[str, int]]) -> list[tuple[str, str]]:
+def paint(groups: Groups) -> list[tuple[str, str]]:
     """Each stretch with its background, which has a stripe for each of its tokens."""
     painted, first = [], 0
     for text, count in groups:

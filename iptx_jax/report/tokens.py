@@ -1,10 +1,13 @@
 """A sentence, and where a tokenizer cuts it."""
 
 import itertools
+from typing import Any
 
 import regex
 
 from iptx_jax.tokenizer.folder import Tokenizer
+
+Groups = list[list[Any]]  # Pairs, as JSON has them.
 
 _CLUSTERS = 70
 _LINES_TO_TRY = 200
@@ -20,7 +23,7 @@ def example_of(documents: list[str]) -> str:
     return text[: max(text.rfind(" ", len(text) * 2 // 3), 0) or None] if len(text) >= _CLUSTERS else text
 
 
-def token_groups(text: str, tokenizer: Tokenizer) -> list[tuple[str, int]]:
+def token_groups(text: str, tokenizer: Tokenizer) -> Groups:
     """Stretches of the text, with their numbers of tokens. A stretch has several if cuts fall inside a letter."""
     pieces = [tokenizer.raw([token]) for token in tokenizer.encode([text])[0]]
     clusters = regex.findall(r"\X", b"".join(pieces).decode(errors="surrogateescape"))
@@ -28,6 +31,6 @@ def token_groups(text: str, tokenizer: Tokenizer) -> list[tuple[str, int]]:
     groups, first = [], 0
     for last, end in enumerate(itertools.accumulate(map(len, pieces)), start=1):
         if end in seams:
-            groups.append((b"".join(pieces[first:last]).decode(errors="replace"), last - first))
+            groups.append([b"".join(pieces[first:last]).decode(errors="replace"), last - first])
             first = last
     return groups
