@@ -13,7 +13,7 @@ from iptx_jax.evaluate import choices, cloze, writing
 from iptx_jax.evaluate.folder import open_model
 from iptx_jax.models.decoding import Decoding
 from iptx_jax.report.tokens import token_groups
-from iptx_jax.report.verdict import judge_run
+from iptx_jax.report.verdict import judge_run, judge_sweep
 from iptx_jax.tokenizer.folder import Tokenizer
 from tests import builders, prose
 
@@ -151,6 +151,18 @@ def test_the_verdict_names_what_went_wrong(checked_run):
     assert verdict["headline"].startswith("The model is not ready")
     assert "en, which was to be kept, is 5.0% worse" in verdict["findings"][0]
     assert "50% of the samples for <i>hi loop" in verdict["findings"][1]
+
+
+def test_an_arm_that_forgot_most_is_not_called_best(checked_run):
+    def arm(target, kept):
+        results = builders.read(checked_run / "results.json") | {"tasks": {}}
+        for source in results["sources"].values():
+            source["final_bits_per_byte"] = source["bits_per_byte"]["base"] * (kept if source["kept"] else target)
+        return [results]
+
+    arms = {"reckless": arm(0.5, 1.2), "bold": arm(0.6, 1.04), "timid": arm(0.7, 1.03)}
+    assert "forgot least, bold is best" in judge_sweep(arms)["headline"]
+    assert "had to, safe is best" in judge_sweep(arms | {"safe": arm(0.9, 1.01)})["headline"]
 
 
 def test_the_page_needs_no_other_file_and_users_text_stays_text(checked_run):

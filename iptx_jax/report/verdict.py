@@ -30,6 +30,10 @@ def _targets(results: Json) -> list[str]:
     return [name for name, source in results["sources"].items() if not source["kept"]]
 
 
+def _worst_loss(seeds: Sequence[Json]) -> float:
+    return max((_change(seeds, name) for name, source in seeds[0]["sources"].items() if source["kept"]), default=0)
+
+
 def _forgetting(seeds: Sequence[Json]) -> Iterator[str]:
     for name, source in seeds[0]["sources"].items():
         if source["kept"] and (change := _change(seeds, name)) > _TOLERANCE:
@@ -79,7 +83,7 @@ def _lead(scores: Mapping[str, list[float]], best: str, second: str) -> str:
 
 
 def judge_sweep(runs: Mapping[str, Sequence[Json]]) -> Json:
-    """The best arm has the lowest mean bits per byte on the targets, among those that forgot nothing."""
+    """The best arm has the lowest mean bits per byte on the targets, among those that forgot nothing, or least."""
     if not runs:
         return {"headline": "No arm has finished.", "findings": []}
     scores = {
@@ -87,10 +91,14 @@ def judge_sweep(runs: Mapping[str, Sequence[Json]]) -> Json:
         for arm, seeds in runs.items()
     }
     harm = {arm: list(_forgetting(seeds)) for arm, seeds in runs.items()}
-    best, *others = sorted([arm for arm in runs if not harm[arm]] or runs, key=lambda arm: fmean(scores[arm]))
-    caveat = ", but every arm lost some of what was to be kept" if harm[best] else ""
-    caveat = " of the arms that kept what they had to" if any(harm.values()) and not caveat else caveat
+    lost = {arm: _worst_loss(seeds) for arm, seeds in runs.items()}
+    fit = [arm for arm in runs if not harm[arm]] or [
+        arm for arm in runs if lost[arm] <= min(lost.values()) + _TOLERANCE
+    ]
+    best, *others = sorted(fit, key=lambda arm: fmean(scores[arm]))
+    among = "Of the arms that kept what they had to, " if any(harm.values()) else ""
+    among = "Every arm forgot something. Of those that forgot least, " if harm[best] else among
     findings = [_lead(scores, best, others[0])] if others else []
     findings += [f"{arm}: {'; '.join(found)}." for arm in runs if (found := [*harm[arm], *_shortfalls(runs[arm])])]
-    headline = f"{best} is best{caveat}: {fmean(scores[best]):.3f} bits per byte, and {_savings(runs[best][0])}."
+    headline = f"{among}{best} is best: {fmean(scores[best]):.3f} bits per byte, and {_savings(runs[best][0])}."
     return {"headline": headline, "findings": findings}
