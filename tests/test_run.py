@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import shutil
 import signal
 import subprocess
@@ -262,6 +263,24 @@ def test_a_loss_that_is_not_finite_stops_the_run_before_it_is_saved(tiny_config,
     with pytest.raises(iptx_jax.UserError, match=r"not finite.*stage1\.learning_rate"):
         iptx_jax.run(tmp_path, tiny_config(stage1={"learning_rate": 1e38}))
     assert not list(tmp_path.glob("steps/stage1-*/checkpoints/[0-9]*"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("stage2", "message"), [(1, "checkpoint could not be saved"), (0, "model could not be written")]
+)
+def test_e7_a_write_that_fails_ends_in_a_clear_message_and_loses_nothing(tiny_config, tmp_path, stage2, message):
+    config = write_config(tmp_path / "config.py", tiny_config(stage2={"steps": stage2}))
+    arguments = ["run", "--workdir", str(tmp_path / "run"), "--config", str(config)]
+    # Stage 1's files are smaller than this, and the whole model's are larger.
+    limited = ["bash", "-c", 'ulimit -f 100 && exec "$@"', "bash", *builders.command(*arguments)]
+    environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "0"}
+    iptx_jax.run(tmp_path / "run", tiny_config(stage1={"steps": 0}, stage2={"steps": 0}))
+    done = subprocess.run(limited, capture_output=True, text=True, env=environment)
+    assert done.returncode == 1
+    assert message in done.stderr.splitlines()[-1]
+    assert list(tmp_path.glob("run/steps/stage1-*/checkpoints/6"))
+    assert main(arguments) == 0
 
 
 def test_a_folder_in_use_or_with_other_peoples_files_is_refused(tiny_config, tiny_model, tmp_path):

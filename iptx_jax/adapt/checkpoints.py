@@ -1,5 +1,7 @@
 """A stage's Orbax checkpoints. Frozen weights are not in them: they come from the base again."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import TracebackType
 from typing import Any
 
@@ -35,15 +37,28 @@ class Checkpoints:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._orbax.wait()
-        self._orbax.close()
+        with self._saving():
+            self._orbax.wait()
+            self._orbax.close()
+
+    @contextmanager
+    def _saving(self) -> Iterator[None]:
+        """A background save's failure shows at the next call."""
+        try:
+            yield
+        except Exception as error:  # Orbax and TensorStore raise many types for a failed write.
+            cause = str(error).partition(" [")[0][-200:]  # TensorStore appends its whole spec in brackets.
+            raise UserError(
+                f"a checkpoint could not be saved in {self._folder} ({cause}); free some space and repeat the command"
+            ) from error
 
     @property
     def latest(self) -> int | None:
         return None if self._orbax.latest is None else self._orbax.latest.step
 
     def save(self, step: int, state: Any) -> None:
-        self._orbax.save_async(step, _by_name(state), force=True)
+        with self._saving():
+            self._orbax.save_async(step, _by_name(state), force=True)
 
     def restore(self, abstract_state: Any) -> Any:
         """Into the shardings of `abstract_state`, whatever mesh it was saved from."""

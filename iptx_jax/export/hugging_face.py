@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 from jax.sharding import PartitionSpec as P
+from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from iptx_jax.errors import UserError
@@ -50,7 +51,10 @@ def _write_weights(tensors: Iterator[tuple[str, np.ndarray]], out: Path) -> None
     total = 0
 
     def flush() -> None:
-        save_file(pending, out / f"{len(shards)}.partial", metadata={"format": "pt"})
+        try:
+            save_file(pending, out / f"{len(shards)}.partial", metadata={"format": "pt"})
+        except SafetensorError as error:
+            raise UserError(f"the model could not be written in {out.parent} ({error}); free some space") from error
         shards.append(list(pending))
         pending.clear()
 
