@@ -31,7 +31,7 @@ def _as_text(text: str) -> str:
 def _results_table(results: Json) -> str:
     rows = ["| Text | Times fewer tokens | Bits per byte: base | This model |", "|---|--:|--:|--:|"]
     for name, source in results["sources"].items():
-        base, *_, last = (score for score in source["bits_per_byte"].values() if score is not None)
+        base, last = source["bits_per_byte"]["base"], source["final_bits_per_byte"]
         label = _as_text(name) + (" (kept)" if source["kept"] else "")
         rows.append(f"| {label} | {source['times_fewer_tokens']:.2f} | {base:.3f} | {last:.3f} |")
     return "\n".join(rows)

@@ -41,7 +41,7 @@ def final_figures(results: Json) -> Figures:
     figures |= _check_figures(results, "final")
     for name, test in results["cloze"].items():
         figures[f"{name}.cloze_gain"] = test["final"]["accuracy"] - test["base"]["accuracy"]
-    return figures
+    return figures | results.get("measured", {})
 
 
 def summarise(seeds: Sequence[Figures]) -> Summary:
@@ -54,7 +54,4 @@ def compare(runs: Mapping[str, Sequence[Json]]) -> dict[str, Summary]:
     """A row for each name's runs, after one with the base's figures, as far as all runs agree on those."""
     bases = summarise([base_figures(results) for seeds in runs.values() for results in seeds])
     rows = {BASE_ROW: {key: each | {"sd": None} for key, each in bases.items() if not each["sd"]}}
-    return rows | {
-        name: summarise([final_figures(results) | results.get("measured", {}) for results in seeds])
-        for name, seeds in runs.items()
-    }
+    return rows | {name: summarise([final_figures(results) for results in seeds]) for name, seeds in runs.items()}

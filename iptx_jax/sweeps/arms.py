@@ -25,9 +25,11 @@ class Job:
     error: str | None = None
 
     @property
-    def folder_name(self) -> str:
+    def folder(self) -> str:
+        """Inside the sweep's folder."""
         plain = re.sub(r"[^a-z0-9_-]", "_", self.arm.lower())[:60]
-        return f"{plain}-seed{self.seed}" if plain == self.arm else f"{plain}-{digest(self.arm)[:6]}-seed{self.seed}"
+        name = plain if plain == self.arm else f"{plain}-{digest(self.arm)[:6]}"
+        return f"arms/{name}-seed{self.seed}"
 
 
 def _arm_settings(arm: str, changes: Json, start: Config, flags: Json) -> RunSettings:

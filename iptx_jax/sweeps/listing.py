@@ -33,7 +33,7 @@ def list_sweep(
     """Each job's index, status and training cost. A stage that an earlier job trains costs nothing again."""
     listed, trained = [], set()
     for index, job in enumerate(select_jobs(SweepFile(file).jobs(config, dict(flags or {}), seeds), only, None)):
-        outcome = stored_outcome(job, work.locate(workdir) / "arms" / job.folder_name) if workdir else Outcome()
+        outcome = stored_outcome(job, work.locate(workdir) / job.folder) if workdir else Outcome()
         row: Json = {"index": index, "arm": job.arm, "seed": job.seed, "error": job.error, "stages": {}}
         try:
             for name, cost in stage_costs(job.settings).items() if job.settings else []:

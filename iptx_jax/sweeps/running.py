@@ -90,17 +90,15 @@ def sweep(
     with _sharing_compiled_programs():
         for count, job in enumerate(chosen, start=1):
             say(f"[{count}/{len(chosen)}] {job.arm}, seed {job.seed}")
-            outcomes[job.folder_name] = attempt_job(job, root / "arms" / job.folder_name, steps, source.measure)
+            outcomes[job.folder] = attempt_job(job, root / job.folder, steps, source.measure)
             gc.collect()
             release_freed_memory()
     with _table_lock(root):
-        everything = [
-            (job, outcomes.get(job.folder_name) or stored_outcome(job, root / "arms" / job.folder_name)) for job in jobs
-        ]
+        everything = [(job, outcomes.get(job.folder) or stored_outcome(job, root / job.folder)) for job in jobs]
         table, runs = tabulate(Path(file).stem, everything)
         if is_first_host():
             write_table(root, table, runs)
-    failed = dict.fromkeys(job.arm for job in chosen if outcomes[job.folder_name].error)
+    failed = dict.fromkeys(job.arm for job in chosen if outcomes[job.folder].error)
     return table | {"failed_now": list(failed)}
 
 

@@ -35,8 +35,8 @@ def _as_csv(table: Json) -> bytes:
 
 
 def _describe(job: Job, outcome: Outcome) -> Json:
-    figures = outcome.results and final_figures(outcome.results) | outcome.results.get("measured", {})
-    facts = {"seed": job.seed, "folder": f"arms/{job.folder_name}", "status": outcome.status}
+    figures = outcome.results and final_figures(outcome.results)
+    facts = {"seed": job.seed, "folder": job.folder, "status": outcome.status}
     return facts | {"error": outcome.error, "figures": figures}
 
 
