@@ -19,9 +19,14 @@ def get_config() -> ConfigDict:
     config.tokenizer.new_tokens = 4096 - 257
     config.tokenizer.split = "keep"
     config.init.input = "random"
+    config.init.calibrate = False
     config.stage1.steps = 0
+    config.stage2.trains = "all"
+    config.stage2.row_updates = "adamw"
+    config.stage2.soft_targets = False
     config.stage2.tokens = 4e6
     config.stage2.learning_rate = config.stage2.new_row_rate = 3e-3
+    config.stage2.warmup = 0.1
     config.stage2.weight_decay = 0.1
     config.stage2.adam_b2 = 0.95
     config.batch_size = 8

@@ -4,7 +4,7 @@
         --data hi=hi.jsonl --data th=th.jsonl --data vi=vi.jsonl --keep en=en.jsonl
 
 These lengths suit a laptop; docs/benchmarks.md has the result. With an accelerator, raise them a hundredfold:
-    --config.stage1.tokens=3e7 --config.stage2.tokens=2e7 --config.batch_size=32 --config.seq_len=1024
+    --config.stage1.tokens=4e6 --config.stage2.tokens=3e7 --config.batch_size=32 --config.seq_len=1024
 """
 
 from ml_collections import ConfigDict
@@ -16,6 +16,6 @@ def get_config() -> ConfigDict:
     config = default_config()
     config.model = "HuggingFaceTB/SmolLM2-135M"
     config.tokenizer.new_tokens = 8192
-    config.stage1.tokens = 230e3
-    config.stage2.tokens = 140e3
+    config.stage1.tokens = 40e3
+    config.stage2.tokens = 330e3
     return config

@@ -18,6 +18,7 @@ def get_config() -> ConfigDict:
     config.tokenizer.guard = 1e9  # No guard is published.
 
     config.init.input = "pieces"  # Published: the mean of a token's old pieces.
+    config.init.calibrate = False
 
     config.stage1.trains = "new_rows"  # Published.
     config.stage1.tokens = 300e3  # Ours, in the published ratio of 600 to 400.
@@ -33,4 +34,6 @@ def get_config() -> ConfigDict:
         stage.warmup = 0.1  # Ours. Second-hand: each stage has its own warm-up, then a constant rate.
         stage.decay = "none"
         stage.new_row_rate = None  # One rate for all that trains.
+        stage.row_updates = "adamw"
+        stage.soft_targets = False
     return config

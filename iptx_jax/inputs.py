@@ -16,8 +16,8 @@ from iptx_jax.models.decoder import Decoder
 from iptx_jax.models.families import read_config
 from iptx_jax.models.layout import choose_layout
 from iptx_jax.models.loading import Checkpoint, random_model, weight_files
-from iptx_jax.settings import RunSettings
-from iptx_jax.storage import digest, digest_files, read_versioned, write_json
+from iptx_jax.settings import PLAIN_STAGE, RunSettings, Stage
+from iptx_jax.storage import Json, digest, digest_files, read_versioned, write_json
 from iptx_jax.tokenizer.folder import TOKENIZER_FILES, Tokenizer
 from iptx_jax.tokenizer.runtimes import transformers_obstacle
 from iptx_jax.tokenizer.splitting import Splitter
@@ -42,6 +42,11 @@ def _hashes(*texts: Texts) -> frozenset[int]:
 
 def _each(convert: Callable[[Any], Any], texts: Texts) -> Texts:
     return {name: list(map(convert, documents)) for name, documents in texts.items()}
+
+
+def _stage_values(stage: Stage) -> Json:
+    """A choice that is switched off leaves the key as it was in folders from before that choice."""
+    return {key: value for key, value in asdict(stage).items() if (key, value) not in PLAIN_STAGE.items()}
 
 
 class Inputs:
@@ -120,12 +125,13 @@ class Inputs:
     def swap_key(self) -> str:
         init = self.settings.init
         kinds = init.input, init.head or init.input
-        return digest(self.model_key, self.tokenizer_key, kinds, self.settings.seed if "random" in kinds else None)
+        key = digest(self.model_key, self.tokenizer_key, kinds, self.settings.seed if "random" in kinds else None)
+        return digest(key, "calibrated") if init.calibrate else key
 
     def stage_key(self, name: str) -> str:
         """Leaves out the hardware and `checkpoint_every`, so that a run resumes under others."""
         settings, stages = self.settings, list(self.settings.stages)
-        so_far = [asdict(settings.stages[each]) for each in stages[: stages.index(name) + 1]]
+        so_far = [_stage_values(settings.stages[each]) for each in stages[: stages.index(name) + 1]]
         return digest(self.swap_key, so_far, settings.batch_size, settings.seq_len, settings.seed)
 
     @property

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import jax
 
-from iptx_jax.adapt.batches import Corpus
 from iptx_jax.adapt.cache import build_caches
+from iptx_jax.adapt.calibration import calibrate
+from iptx_jax.adapt.corpus import Corpus
 from iptx_jax.adapt.loop import StageRun, stage_steps
 from iptx_jax.adapt.metrics import as_json_lines
 from iptx_jax.adapt.rows import add_rows, make_initialiser
@@ -19,6 +20,7 @@ from iptx_jax.export import model_card
 from iptx_jax.export.hugging_face import write_model
 from iptx_jax.hub import Location
 from iptx_jax.inputs import Inputs
+from iptx_jax.migration import folder_settings
 from iptx_jax.models.decoder import Decoder
 from iptx_jax.models.loading import Checkpoint
 from iptx_jax.report.pages import render_run
@@ -41,11 +43,12 @@ def run(workdir: Location, config: Config) -> Json:
 def run_in(root: AnyPath, steps: AnyPath, settings: RunSettings) -> Json:
     """Other runs may share the folder `steps`."""
     check_workdir(root)
+    settings, version = folder_settings(root, settings)
     inputs = Inputs(settings)
     if not is_remote(root):
         check_outside(Path(root), inputs.base)
     with open_workdir(root, steps) as work, jax.set_mesh(inputs.layout.mesh):
-        return work.begin(inputs.key, asdict(settings)) or _follow_recipe(inputs, work)
+        return work.begin(inputs.key, {"format_version": version, **asdict(settings)}) or _follow_recipe(inputs, work)
 
 
 def _extend(inputs: Inputs, work: Workdir, sources: list[Source], out: Path) -> None:
@@ -61,7 +64,8 @@ def _swap(model: Decoder, inputs: Inputs, expansion: Expansion, corpus: Corpus) 
     make = partial(
         make_initialiser, seed=inputs.settings.seed, pieces=pieces, base=inputs.base_vocabulary, caches=targets
     )
-    return add_rows(model, expansion.base_size, pieces, [make(init.input), make(init.head or init.input)])
+    model = add_rows(model, expansion.base_size, pieces, [make(init.input), make(init.head or init.input)])
+    return calibrate(model, corpus, inputs.layout) if init.calibrate else model
 
 
 def _follow_recipe(inputs: Inputs, work: Workdir) -> Json:

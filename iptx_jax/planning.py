@@ -12,8 +12,8 @@ from jax.sharding import AbstractMesh
 
 from iptx_jax.adapt import lora
 from iptx_jax.adapt.batches import count_steps
+from iptx_jax.adapt.optimiser import training_mask
 from iptx_jax.adapt.rows import add_rows
-from iptx_jax.adapt.step import training_mask
 from iptx_jax.config import Config, resolve
 from iptx_jax.errors import UserError
 from iptx_jax.hub import model_folder

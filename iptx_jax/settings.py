@@ -10,7 +10,8 @@ from iptx_jax.errors import UserError
 SPLITS = ("auto", "keep", "marks", "phrases")
 RUNTIMES = ("transformers", "llama.cpp")
 INITIALISERS = ("random", "zero", "mean", "pieces", "frequency", "length")
-TRAINS = ("new_rows", "embeddings", "lora_embeddings", "lora_body", "all")
+TRAINS = ("new_rows", "embeddings", "lora_embeddings", "lora_body", "feed_forward_outputs", "all")
+PLAIN_STAGE = {"row_updates": "adamw", "soft_targets": False}
 DEFAULT_NEW_TOKENS = 8192
 LARGEST_PROFILE_SIZE = 65536
 DEFAULT_EVAL_LIMIT = 1_000_000
@@ -90,6 +91,7 @@ class Init:
 
     input: str = "pieces"
     head: str | None = None  # An untied head's, if not the same.
+    calibrate: bool = True
 
     def __post_init__(self) -> None:
         check_choice("init.input", self.input, INITIALISERS)
@@ -122,18 +124,25 @@ class Stage:
     passes: float | None = None
     steps: int | None = None
     new_row_rate: float | None = None
-    warmup: float = 0.1
+    row_updates: str = "shared"
+    soft_targets: bool = True
+    warmup: float = 0.05
     decay: str = "linear"
     weight_decay: float = 0.0
     adam_b2: float = 0.999
     clip_norm: float = 1.0
-    keep_share: float = 0.25
+    keep_share: float = 0.125
     lora_rank: int = 16
     validate_every: int = 0
     patience: int = 3
     keep_tolerance: float = 0.02
 
+    @property
+    def row_rate(self) -> float:
+        return self.learning_rate if self.new_row_rate is None else self.new_row_rate
+
     def check(self, name: str) -> None:
+        check_choice(f"{name}.row_updates", self.row_updates, ("shared", "adamw"))
         check_choice(f"{name}.trains", self.trains, TRAINS)
         check_choice(f"{name}.decay", self.decay, ("linear", "none"))
         for key, value in vars(self).items():
@@ -191,8 +200,8 @@ class RunSettings(Hardware):
     columns: dict[str, str] = field(default_factory=dict)
     tokenizer: TokenizerSettings = TokenizerSettings()
     init: Init = Init()
-    stage1: Stage = Stage("new_rows", learning_rate=4e-3, tokens=230e3, keep_share=0.1)
-    stage2: Stage = Stage("all", learning_rate=5e-5, tokens=140e3, new_row_rate=2e-3)
+    stage1: Stage = Stage("new_rows", learning_rate=1.1e-2, tokens=40e3, keep_share=0)
+    stage2: Stage = Stage("feed_forward_outputs", learning_rate=5e-4, tokens=330e3, new_row_rate=3.5e-3)
     batch_size: int = 4
     seq_len: int = 256
     seed: int = 0

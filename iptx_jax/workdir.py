@@ -133,7 +133,7 @@ class Workdir:
         if earlier and earlier["key"] != key:
             self._set_aside(earlier["key"])
         if is_first_host():
-            write_json(self.root / "config.json", {"format_version": FORMAT_VERSION, **config})
+            write_json(self.root / "config.json", config)
         return None
 
     def _set_aside(self, key: str) -> None:

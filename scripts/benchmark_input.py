@@ -9,8 +9,9 @@ import time
 
 import jax
 
-from iptx_jax.adapt.batches import Corpus, Mixture
+from iptx_jax.adapt.batches import Mixture
 from iptx_jax.adapt.cache import build_caches
+from iptx_jax.adapt.corpus import Corpus
 from iptx_jax.corpus.sources import open_sources
 from iptx_jax.hub import model_folder
 from iptx_jax.models.families import read_config

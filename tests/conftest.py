@@ -77,7 +77,7 @@ def tiny_config(tiny_model, corpus):
             "keep": {"en": str(corpus["en"])},
             "tokenizer": {"new_tokens": 100},
             "stage1": {"steps": 6, "learning_rate": 0.02},
-            "stage2": {"steps": 6, "learning_rate": 0.003},
+            "stage2": {"steps": 6, "trains": "all", "learning_rate": 0.003, "keep_share": 0.25},
             "batch_size": 4,
             "seq_len": 32,
             "checkpoint_every": 3,

@@ -9,8 +9,9 @@ import pytest
 from pyarrow import parquet
 
 import iptx_jax
-from iptx_jax.adapt.batches import NO_TARGET, Corpus, Mixture
+from iptx_jax.adapt.batches import NO_TARGET, Mixture
 from iptx_jax.adapt.cache import TokenCache
+from iptx_jax.adapt.corpus import Corpus
 from iptx_jax.corpus.conversation import Conversation
 from iptx_jax.corpus.sources import open_sources
 from iptx_jax.hub import model_folder

@@ -15,7 +15,7 @@ from iptx_jax.hub import model_folder
 from iptx_jax.models.decoder import Decoder
 from iptx_jax.models.layout import choose_layout
 from iptx_jax.models.loading import Checkpoint
-from iptx_jax.settings import Hardware, RunSettings
+from iptx_jax.settings import Hardware, Stage
 from iptx_jax.tokenizer.folder import Tokenizer
 from tests import builders, prose
 
@@ -55,8 +55,8 @@ def test_logits_gradients_and_export_match_transformers(transformers, tmp_path, 
     model, layout = load(base, loss_chunk=17)
     batch = Batch(IDS[None, :, :-1], np.tile(np.arange(40), (1, 2, 1)), IDS[None, :, 1:])
     with jax.set_mesh(layout.mesh):
-        trainer = Trainer(model, RunSettings().stage2, 1, layout)
-        loss, gradients = jax.jit(trainer.gradients)(trainer.pick_trained(model), trainer.frozen, batch)
+        trainer = Trainer(model, Stage("all", 1e-3, 1), 1, layout)
+        (loss, *_), gradients = jax.jit(trainer.gradients)(trainer.pick_trained(model), trainer.frozen, batch)
         ours = dict(hugging_face.hugging_face_tensors(trainer.model(gradients), base, "float32"))
         out.mkdir()
         monkeypatch.setattr(hugging_face, "SHARD_BYTES", 60_000)
@@ -108,7 +108,7 @@ def test_bfloat16_and_rematerialisation_give_nearly_the_same_gradients(tmp_path)
     batch = Batch(IDS[None, :, :-1], np.tile(np.arange(40), (1, 2, 1)), IDS[None, :, 1:])
     for hardware in ({}, {"remat": True}, {"compute_dtype": "bfloat16"}):
         model, layout = load(folder, **hardware)
-        trainer = Trainer(model, RunSettings().stage2, 1, layout)
+        trainer = Trainer(model, Stage("all", 1e-3, 1), 1, layout)
         _, gradients = jax.jit(trainer.gradients)(trainer.pick_trained(model), trainer.frozen, batch)
         found.append(np.concatenate([np.ravel(each) for each in gradients.values()]))
     exact, rematerialised, rounded = found

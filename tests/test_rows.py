@@ -12,7 +12,7 @@ from iptx_jax.adapt import lora
 from iptx_jax.adapt.batches import NO_TARGET, Batch
 from iptx_jax.adapt.loss import token_scores
 from iptx_jax.adapt.rows import add_rows
-from iptx_jax.adapt.step import Trainer
+from iptx_jax.adapt.step import Measured, Trainer
 from iptx_jax.export.hugging_face import write_model
 from iptx_jax.models.decoder import Decoder, arrays, with_arrays
 from iptx_jax.settings import Stage
@@ -39,7 +39,12 @@ def test_each_table_starts_its_new_rows_from_its_own_pieces(tmp_path):
 @pytest.mark.parametrize(("rows", "head"), [("frequency", "length"), ("zero", "mean"), ("random", "pieces")])
 def test_each_initialiser_through_a_run_and_apart_for_the_head(tiny_config, corpus, tmp_path, rows, head):
     base = builders.write_model(tmp_path / "base", "llama-untied")
-    config = tiny_config(model=str(base), init={"input": rows, "head": head}, stage1={"steps": 0}, stage2={"steps": 0})
+    config = tiny_config(
+        model=str(base),
+        init={"input": rows, "head": head, "calibrate": False},
+        stage1={"steps": 0},
+        stage2={"steps": 0},
+    )
     iptx_jax.run(tmp_path / "run", config)
     tokenizer, tokens = Tokenizer(base), builders.read(tmp_path / "run/model/expansion.json")["tokens"]
     counts = Counter(token for ids in tokenizer.encode(prose.documents("hi")) for token in ids)
@@ -102,7 +107,7 @@ def test_r5_stage_1_leaves_everything_old_bit_identical(tiny_config, tmp_path, f
     iptx_jax.run(tmp_path / "run", tiny_config(model=str(base), stage1={"weight_decay": 0.5}, stage2={"steps": 0}))
     assert not changed(builders.tensors(base), builders.tensors(tmp_path / "run/model"))
     model, layout = load(base)
-    trainer = Trainer(add_rows(model, 1000, PIECES), Stage("new_rows", 0.1, 1), 1, layout)
+    trainer = Trainer(add_rows(model, 1000, PIECES), Stage("new_rows", 0.1, 1, row_updates="adamw"), 1, layout)
     moments = [leaf.shape for leaf in jax.tree.leaves(trainer.abstract_state.optimiser) if leaf.ndim]
     assert moments == [(2, 32)] * 2 * len(model.token_tables)
 
@@ -111,7 +116,7 @@ def test_stage_1_computes_no_gradient_for_frozen_weights(tiny_model):
     model, layout = load(tiny_model)
 
     def product_shapes(trains):
-        trainer = Trainer(add_rows(model, 1000, PIECES), Stage(trains, 0.1, 1), 1, layout)
+        trainer = Trainer(add_rows(model, 1000, PIECES), Stage(trains, 0.1, 1, row_updates="adamw"), 1, layout)
         program = trainer.step.lower(trainer.abstract_state, trainer.frozen, BATCH).as_text()
         return {line.split("-> ")[-1] for line in program.splitlines() if "dot_general" in line}
 
@@ -125,7 +130,7 @@ def test_r6_small_updates_to_a_bfloat16_weight_add_up(tmp_path):
     model = with_arrays(model, {"final_norm/weight": jnp.ones(32, "bfloat16")})
     trainer = Trainer(model, Stage("all", 1e-5, 1, warmup=0, decay="none"), 1000, layout)
     # With a constant gradient, every Adam update is the learning rate.
-    trainer.gradients = lambda trained, *_: (0.0, jax.tree.map(lambda x: jnp.full_like(x, -1), trained))
+    trainer.gradients = lambda trained, *_: (Measured(0.0), jax.tree.map(lambda x: jnp.full_like(x, -1), trained))
     state = trainer.start(trainer.pick_trained(model))
     for _ in range(1000):
         state, _ = trainer.step(state, trainer.frozen, BATCH)
@@ -144,7 +149,9 @@ def test_micro_batches_weigh_as_much_as_they_have_targets(tiny_model):
 def test_new_rows_have_a_rate_of_their_own_after_warm_up_and_clipping(tiny_model):
     model, layout = load(tiny_model)
     model = add_rows(model, 1000, PIECES)
-    trainer = Trainer(model, Stage("all", 1e-3, 1, new_row_rate=1e-2, warmup=0.2, clip_norm=0.01), 10, layout)
+    trainer = Trainer(
+        model, Stage("all", 1e-3, 1, new_row_rate=1e-2, row_updates="adamw", warmup=0.2, clip_norm=0.01), 10, layout
+    )
     state, figures = trainer.step(trainer.start(trainer.pick_trained(model)), trainer.frozen, BATCH)
     moved = {name: float(abs(array - arrays(model)[name]).max()) for name, array in state.trained.items()}
     # Adam's first update is the rate, which is half way through a warm-up of two steps.

@@ -30,10 +30,18 @@ def test_a_finished_run_and_a_sweep_are_recognised(config, monkeypatch):
     assert iptx_jax.score(["finished/model"], config["data"], max_bytes=500, health=True)["finished/model"]["writing"]
 
 
+def test_a_command_that_relied_on_the_defaults_still_finds_its_run(config, monkeypatch):
+    monkeypatch.delattr(Trainer, "__init__")
+    config |= {"stage1": {"steps": 2}, "stage2": {"steps": 4}, "init": {}}
+    assert iptx_jax.run("finished", config) == builders.read(Path("finished/results.json"))
+    assert not Path("finished/previous").exists()
+
+
 def test_a_killed_run_goes_on_from_its_checkpoint(config):
     (log,) = Path("killed").glob("steps/stage2-*/metrics.jsonl")
     before = log.read_text().splitlines()[:2]
     iptx_jax.run("killed", config)
+    iptx_jax.run("killed", config)  # The folder keeps its defaults once its config.json is rewritten, too.
     assert log.read_text().splitlines()[:2] == before
     for name, tensor in builders.tensors(Path("finished/model")).items():
         np.testing.assert_allclose(builders.tensors(Path("killed/model"))[name], tensor, atol=1e-4)

@@ -3,9 +3,8 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import grain
@@ -14,8 +13,9 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from iptx_jax.adapt.cache import BOUNDARY, TokenCache
-from iptx_jax.corpus.sources import Source
+from iptx_jax.adapt.cache import BOUNDARY
+from iptx_jax.adapt.corpus import Corpus
+from iptx_jax.adapt.teacher import Lesson, count_draws
 from iptx_jax.models.layout import Layout
 from iptx_jax.models.sharding import BATCH
 from iptx_jax.settings import Stage
@@ -34,57 +34,35 @@ class Batch(NamedTuple):
         return cls(ids, positions, np.full((rows, length), NO_TARGET, np.int32))
 
 
-@dataclass(frozen=True)
-class Corpus:
-    """The sources with their caches, and the ids that frame a document."""
-
-    sources: Sequence[Source]
-    caches: Sequence[TokenCache]
-    start_id: int
-    end_id: int
-
-    def shares(self, keep_share: float) -> list[float]:
-        """Of tokens. Kept text has `keep_share` in all, and within each kind the weights divide it."""
-        totals = {kept: sum(each.weight for each in self.sources if each.kept == kept) for kept in (False, True)}
-        keep_share = keep_share if totals[True] else 0
-        return [
-            (keep_share if each.kept else 1 - keep_share) * each.weight / totals[each.kept] for each in self.sources
-        ]
-
-    def stage_tokens(self, stage: Stage) -> float:
-        if stage.passes is None:
-            return stage.tokens
-        sizes = zip(self.sources, self.caches, self.shares(stage.keep_share), strict=True)
-        tokens, shares = zip(*((len(cache), share) for source, cache, share in sizes if not source.kept), strict=True)
-        return stage.passes * sum(tokens) / (sum(shares) or 1)
-
-
 def count_steps(stage: Stage, tokens: float, batch_tokens: int) -> int:
     return math.ceil(tokens / batch_tokens) if stage.steps is None else stage.steps
 
 
-def distribute(rows_of: Callable[[range], Batch], shape: tuple[int, int, int], layout: Layout) -> Batch:
-    """A batch of [micro-batches, rows, length] on the mesh. A host asks `rows_of` for its own rows only."""
+def distribute(rows_of: Callable[[range], Any], shape: tuple[int, int, int], layout: Layout) -> Any:
+    """Arrays of [micro-batches, rows, length, ...] on the mesh. A host asks `rows_of` for its own rows only."""
     count, rows, _ = shape
-
-    @functools.cache
-    def read(start: int, stop: int) -> np.ndarray:
-        return np.stack([rows_of(range(first + start, first + stop)) for first in range(0, count * rows, rows)], 1)
-
-    def shard(field: int, index: Any) -> np.ndarray:
-        return read(*index[1].indices(rows)[:2])[field]
-
     sharding = NamedSharding(layout.mesh, P(None, BATCH))
-    return Batch(
-        *(jax.make_array_from_callback(shape, sharding, functools.partial(shard, field)) for field in range(3))
-    )
+
+    def span(index: Any) -> tuple[int, int]:
+        return index[1].indices(rows)[:2]
+
+    def read(start: int, stop: int) -> Any:
+        parts = [rows_of(range(first + start, first + stop)) for first in range(0, count * rows, rows)]
+        return jax.tree.map(lambda *each: np.stack(each), *parts)
+
+    def assemble(*shards: np.ndarray) -> jax.Array:
+        whole = (*shape, *shards[0].shape[3:])
+        return jax.make_array_from_callback(whole, sharding, lambda index: shards[spans.index(span(index))])
+
+    spans = sorted(set(map(span, sharding.addressable_devices_indices_map(shape).values())))
+    return jax.tree.map(assemble, *(read(*each) for each in spans))
 
 
 class Mixture:
     """Each row is a full window of one source, so shares of rows are shares of tokens."""
 
     def __init__(self, corpus: Corpus, keep_share: float, batch_size: int, seq_len: int, seed: int) -> None:
-        self.corpus, self.batch_size, self.seq_len = corpus, batch_size, seq_len
+        self.corpus, self.batch_size, self.seq_len, self._seed = corpus, batch_size, seq_len, seed
         shares = {index: share for index, share in enumerate(corpus.shares(keep_share)) if share}
         windows = [
             grain.MapDataset.range(0, len(corpus.caches[index]), seq_len)
@@ -112,12 +90,27 @@ class Mixture:
             each = pool.map if any(cache.remote for cache in caches) else map
             windows = np.stack(list(each(lambda at: caches[at[0]].read(at[1], self.seq_len + 1), located)))
         inputs, targets, offsets = windows[:, :-1], windows[:, 1:], np.arange(self.seq_len)
-        first_ids = np.where(inputs == BOUNDARY, self.corpus.start_id, BOUNDARY - 1 - inputs)
-        batch.ids[: len(windows)] = np.where(inputs < 0, first_ids, inputs)
+        batch.ids[: len(windows)] = self.corpus.as_inputs(inputs)
         batch.positions[: len(windows)] = offsets - np.maximum.accumulate((inputs < 0) * offsets, axis=1)
         batch.targets[: len(windows)] = np.where(targets == BOUNDARY, self.corpus.end_id, targets.clip(NO_TARGET))
         return batch
 
-    def batch(self, step: int, layout: Layout) -> Batch:
+    def _taught_rows(self, step: int, rows: range) -> tuple[Batch, Lesson]:
+        batch, draws = self.rows(step, rows), count_draws(self.batch_size * self.seq_len)
+        lesson = Lesson(np.full_like(batch.ids, -1), np.zeros((*batch.ids.shape, draws), np.int32))
+        for row, (source, _) in enumerate(self._locate(step, rows)):
+            if teacher := self.corpus.teachers.get(source):
+                rng = np.random.default_rng([self._seed, step, rows[row]])
+                lesson.drawn[row] = teacher.draw(batch.ids[row], batch.targets[row], draws, rng)
+                lesson.teachers[row, batch.targets[row] != NO_TARGET] = list(self.corpus.teachers).index(source)
+        return batch, lesson
+
+    def _on_mesh(self, rows_of: Callable[[int, range], Any], step: int, layout: Layout) -> Any:
         shape = (*layout.micro_batches(self.batch_size, self.seq_len), self.seq_len)
-        return distribute(functools.partial(self.rows, step), shape, layout)
+        return distribute(functools.partial(rows_of, step), shape, layout)
+
+    def batch(self, step: int, layout: Layout) -> Batch:
+        return self._on_mesh(self.rows, step, layout)
+
+    def batch_and_lesson(self, step: int, layout: Layout) -> tuple[Batch, Lesson]:
+        return self._on_mesh(self._taught_rows, step, layout)

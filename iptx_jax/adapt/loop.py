@@ -4,20 +4,25 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from iptx_jax.adapt import lora
-from iptx_jax.adapt.batches import Corpus, Mixture, count_steps
+from iptx_jax.adapt.batches import Batch, Mixture, count_steps
 from iptx_jax.adapt.checkpoints import Checkpoints
+from iptx_jax.adapt.corpus import Corpus
 from iptx_jax.adapt.meter import Meter
 from iptx_jax.adapt.metrics import MetricsLog
-from iptx_jax.adapt.step import Arrays, State, Trainer
+from iptx_jax.adapt.ngrams import usage_features
+from iptx_jax.adapt.step import Arrays, Guide, State, Trainer
 from iptx_jax.adapt.stopping import EarlyStopping
+from iptx_jax.adapt.teacher import Lesson
 from iptx_jax.console import say, track
 from iptx_jax.errors import Preempted
 from iptx_jax.hosts import preemption_watch
 from iptx_jax.models.cost import peak_flops, training_flops
 from iptx_jax.models.decoder import Decoder
 from iptx_jax.models.layout import Layout, release_freed_memory
-from iptx_jax.settings import RunSettings
+from iptx_jax.settings import RunSettings, Stage
 from iptx_jax.storage import AnyPath, Json
 
 Measure = Callable[[Decoder, str], dict[str, float]]  # Bits per byte on the "validation" or "evaluation" text.
@@ -38,6 +43,14 @@ def stage_steps(model: Decoder, name: str, settings: RunSettings, corpus: Corpus
     return count_steps(stage, corpus.stage_tokens(stage), settings.batch_size * settings.seq_len)
 
 
+def _guide(model: Decoder, stage: Stage, corpus: Corpus) -> Guide:
+    table, shared = model.embedding, stage.row_updates == "shared"
+    return Guide(
+        usage_features(list(corpus.samples.values()), table.new_ids(), table.size) if shared else None,
+        np.array([teacher.loss for teacher in corpus.teachers.values()], np.float32) if stage.soft_targets else None,
+    )
+
+
 class StageRun:
     """One stage in one folder. It goes on from the folder's last checkpoint."""
 
@@ -47,7 +60,7 @@ class StageRun:
         seed = settings.seed + list(settings.stages).index(name)
         self.mixture = Mixture(corpus, self.stage.keep_share, settings.batch_size, settings.seq_len, seed)
         model = lora.attach(model, self.stage.trains, self.stage.lora_rank, seed)
-        self.trainer = Trainer(model, self.stage, self.steps, layout)
+        self.trainer = Trainer(model, self.stage, self.steps, layout, _guide(model, self.stage, corpus))
         self._initial = self.trainer.pick_trained(model)
         self._flops_a_token = training_flops(model, self.trainer.trained_names, settings.seq_len)
 
@@ -80,6 +93,11 @@ class StageRun:
         stopping.best = saved["best"]
         return saved["state"]
 
+    def _inputs(self, step: int) -> tuple[Batch] | tuple[Batch, Lesson]:
+        if self.stage.soft_targets:
+            return self.mixture.batch_and_lesson(step, self.layout)
+        return (self.mixture.batch(step, self.layout),)
+
     def _take_steps(
         self,
         state: State,
@@ -98,8 +116,7 @@ class StageRun:
         meter.restart_clock()
         with preemption_watch() as preempted:
             for step in track(range(done + 1, self.steps + 1), self.name, meter.status):
-                batch = self.mixture.batch(step - 1, self.layout)
-                state, figures = self.trainer.step(state, self.trainer.frozen, batch)
+                state, figures = self.trainer.step(state, self.trainer.frozen, *self._inputs(step - 1))
                 meter.add(step, figures)
                 leaving, last, stop = preempted(), step == self.steps, False
                 if step in curve_steps:

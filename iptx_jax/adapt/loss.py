@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,20 +13,30 @@ from iptx_jax.models.decoder import Decoder
 from iptx_jax.models.kernels.plain import outer_sum
 from iptx_jax.models.layout import Layout
 from iptx_jax.models.sharding import AXES, BATCH, on_each_device
-from iptx_jax.models.spec import Compute
-from iptx_jax.models.table import take_rows
+from iptx_jax.models.table import Table, take_rows
 
 Parts = tuple[jax.Array, ...]  # A head's old rows, then its new ones if it has any.
 
 _TOKENS = P(BATCH, "tensor")  # Every device takes its own tokens, with the whole head.
 
 
-def _in_chunks(hidden: jax.Array, rows: jax.Array, limit: int) -> tuple[jax.Array, jax.Array]:
-    count = -(-rows.size // limit)
-    padding = -rows.size % count
-    hidden = jnp.pad(hidden.reshape(rows.size, -1), ((0, padding), (0, 0)))
-    rows = jnp.pad(rows.ravel(), (0, padding), constant_values=NO_TARGET)
-    return hidden.reshape(count, -1, hidden.shape[-1]), rows.reshape(count, -1)
+class Targets(NamedTuple):
+    """Rows of the head. With soft targets, `shares` of each token's weight is spread over the `drawn` rows."""
+
+    rows: Any
+    drawn: Any = None
+    shares: Any = None
+
+
+def _in_chunks(hidden: jax.Array, targets: Targets, limit: int) -> tuple[jax.Array, Targets]:
+    count = -(-targets.rows.size // limit)
+    padding = -targets.rows.size % count
+
+    def split(x: jax.Array, fill: int = 0) -> jax.Array:
+        x = jnp.pad(x.reshape(-1, *x.shape[2:]), [(0, padding)] + [(0, 0)] * (x.ndim - 2), constant_values=fill)
+        return x.reshape(count, -1, *x.shape[1:])
+
+    return split(hidden), Targets(split(targets.rows, NO_TARGET), *jax.tree.map(split, targets[1:]))
 
 
 def _unchunk(chunks: jax.Array, like: jax.Array) -> jax.Array:
@@ -43,63 +53,74 @@ def _softmax(parts: Parts, hidden_TD: jax.Array, rows_T: jax.Array) -> tuple[jax
     return jnp.where(rows_T == NO_TARGET, 0, jnp.log(total_T) + top_T1[:, 0] - right_T), odds, total_T
 
 
-def _loss_and_gradients(chunk: int, parts: Parts, hidden: jax.Array, rows: jax.Array) -> tuple[jax.Array, Any]:
+def _logit_gradients(probabilities_TV: jax.Array, targets: Targets, first: int) -> jax.Array:
+    """For the part of the head that starts at row `first`."""
+    tokens, size = probabilities_TV.shape
+    right_TV = targets.rows[:, None] == first + jnp.arange(size)
+    if targets.drawn is None:
+        return probabilities_TV - right_TV
+    shares_T1, columns_TK = targets.shares[:, None], jnp.where(targets.drawn < first, size, targets.drawn - first)
+    places = (probabilities_TV - right_TV * (1 - shares_T1)).at[jnp.arange(tokens)[:, None], columns_TK]
+    return places.add(-shares_T1 / columns_TK.shape[1], mode="drop")
+
+
+def _loss_and_gradients(chunk: int, parts: Parts, hidden: jax.Array, targets: Targets) -> tuple[Any, Any]:
     """Takes the gradients while each chunk's logits are at hand, which saves computing them twice.
 
     A frozen part's gradient is never used, so the compiler drops its matrix product.
     """
 
-    def visit(d_parts: Parts, inputs: tuple[jax.Array, jax.Array]) -> tuple[Parts, Any]:
-        hidden_TD, rows_T = inputs
-        loss_T, odds, total_T = _softmax(parts, hidden_TD, rows_T)
-        counted_T1, d_hidden_TD = (rows_T != NO_TARGET)[:, None], jnp.zeros_like(hidden_TD)
+    def visit(d_parts: Parts, inputs: tuple[jax.Array, Targets]) -> tuple[Parts, Any]:
+        hidden_TD, wanted = inputs
+        loss_T, odds, total_T = _softmax(parts, hidden_TD, wanted.rows)
+        factor_T1, d_hidden_TD = ((wanted.rows != NO_TARGET) / total_T)[:, None], jnp.zeros_like(hidden_TD)
         first, summed = 0, []
         for part, d_part, odds_TV in zip(parts, d_parts, odds, strict=True):
-            right_TV = rows_T[:, None] == first + jnp.arange(len(part))
-            d_logits_TV = (odds_TV * (counted_T1 / total_T[:, None]) - right_TV).astype(part.dtype)
+            d_logits_TV = _logit_gradients(odds_TV * factor_T1, wanted, first).astype(part.dtype)
             d_hidden_TD += d_logits_TV @ part
             summed.append(d_part + outer_sum(hidden_TD, d_logits_TV))
             first += len(part)
-        return tuple(summed), (loss_T.sum(), d_hidden_TD)
+        return tuple(summed), (loss_T, d_hidden_TD)
 
     zeros = tuple(jnp.zeros(part.shape[::-1]) for part in parts)
-    d_parts, (losses, d_hidden) = jax.lax.scan(visit, zeros, _in_chunks(hidden, rows, chunk))
-    return losses.sum()[None], (tuple(d_part.T.astype(hidden.dtype) for d_part in d_parts), _unchunk(d_hidden, hidden))
+    d_parts, (losses, d_hidden) = jax.lax.scan(visit, zeros, _in_chunks(hidden, targets, chunk))
+    gradients = tuple(d_part.T.astype(hidden.dtype) for d_part in d_parts), _unchunk(d_hidden, hidden)
+    return (losses.sum()[None], _unchunk(losses, targets.rows)), gradients
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _summed_loss(chunk: int, parts: Parts, hidden: jax.Array, rows: jax.Array) -> jax.Array:
-    return _loss_and_gradients(chunk, parts, hidden, rows)[0]
+def _summed_loss(chunk: int, parts: Parts, hidden: jax.Array, targets: Targets) -> tuple[jax.Array, jax.Array]:
+    return _loss_and_gradients(chunk, parts, hidden, targets)[0]
 
 
 _summed_loss.defvjp(
     _loss_and_gradients,
-    lambda _, gradients, scale: (*jax.tree.map(lambda x: (x * scale).astype(x.dtype), gradients), None),
+    lambda _, gradients, scales: (*jax.tree.map(lambda x: (x * scales[0]).astype(x.dtype), gradients), None),
 )
 
 
-def _head_inputs(model: Decoder, batch: Batch, compute: Compute) -> tuple[Parts, jax.Array, jax.Array]:
-    head = model.output_table
-    rows_BL = jnp.where(batch.targets == NO_TARGET, NO_TARGET, head.rows(batch.targets))
-    return head.parts(compute.dtype), model(batch.ids, batch.positions, compute), rows_BL
+def head_targets(head: Table, targets_BL: jax.Array) -> Targets:
+    return Targets(jnp.where(targets_BL == NO_TARGET, NO_TARGET, head.rows(targets_BL)))
 
 
-def summed_loss(model: Decoder, batch: Batch, layout: Layout) -> jax.Array:
-    """In nats, over every token that has a target."""
-    local = on_each_device(partial(_summed_loss, layout.loss_chunk), (P(), _TOKENS, _TOKENS), P(AXES))
-    return local(*_head_inputs(model, batch, layout.compute)).sum()
+def summed_loss(parts: Parts, hidden: jax.Array, targets: Targets, layout: Layout) -> tuple[jax.Array, jax.Array]:
+    """In nats: the sum, and each token's. Soft targets change the sum's gradient, and neither value."""
+    local = on_each_device(partial(_summed_loss, layout.loss_chunk), (P(), _TOKENS, _TOKENS), (P(AXES), _TOKENS))
+    sums, losses_BL = local(parts, hidden, targets)
+    return sums.sum(), jax.lax.stop_gradient(losses_BL)
 
 
 def token_scores(model: Decoder, batch: Batch, layout: Layout) -> tuple[jax.Array, jax.Array]:
     """For each token with a target: its loss in nats, and the probability that went to new rows."""
 
-    def local(parts: Parts, hidden: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
-        def visit(inputs: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            loss_T, odds, total_T = _softmax(parts, *inputs)
-            return loss_T, (inputs[1] != NO_TARGET) * sum(each.sum(-1) for each in odds[1:]) / total_T
+    def local(parts: Parts, hidden: jax.Array, targets: Targets) -> tuple[jax.Array, jax.Array]:
+        def visit(inputs: tuple[jax.Array, Targets]) -> tuple[jax.Array, jax.Array]:
+            loss_T, odds, total_T = _softmax(parts, inputs[0], inputs[1].rows)
+            return loss_T, (inputs[1].rows != NO_TARGET) * sum(each.sum(-1) for each in odds[1:]) / total_T
 
-        losses, moved = jax.lax.map(visit, _in_chunks(hidden, rows, layout.loss_chunk))
-        return _unchunk(losses, rows), _unchunk(moved, rows)
+        losses, moved = jax.lax.map(visit, _in_chunks(hidden, targets, layout.loss_chunk))
+        return _unchunk(losses, targets.rows), _unchunk(moved, targets.rows)
 
-    inputs = _head_inputs(model, batch, replace(layout.compute, unroll=False))  # Only gradients gain from it.
+    head, compute = model.output_table, replace(layout.compute, unroll=False)  # Only gradients gain from it.
+    inputs = head.parts(compute.dtype), model(batch.ids, batch.positions, compute), head_targets(head, batch.targets)
     return on_each_device(local, (P(), _TOKENS, _TOKENS), (_TOKENS, _TOKENS))(*inputs)

@@ -1,15 +1,20 @@
 """The one training step, for every stage."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from flax import nnx
 
+from iptx_jax.adapt import row_updates
 from iptx_jax.adapt.batches import NO_TARGET, Batch
-from iptx_jax.adapt.loss import summed_loss
+from iptx_jax.adapt.loss import head_targets, summed_loss
+from iptx_jax.adapt.optimiser import is_new_rows, make_adamw, rate_factor, training_mask
+from iptx_jax.adapt.row_updates import INPUT, OUTPUT
+from iptx_jax.adapt.teacher import Lesson, Progress
 from iptx_jax.models.decoder import Decoder, arrays, with_arrays
+from iptx_jax.models.kernels.plain import outer_sum
 from iptx_jax.models.layout import Layout
 from iptx_jax.models.sharding import constrain_by_rule, sharding_of
 from iptx_jax.settings import Stage
@@ -24,65 +29,43 @@ class State(NamedTuple):
     trained: Arrays  # Float32 masters.
     optimiser: Any
     steps_taken: Any
+    rows: row_updates.State | None = None
+    progress: Progress | None = None
 
 
-def _is_new_rows(name: str) -> bool:
-    return name.endswith("/new")
+class Guide(NamedTuple):
+    """What a stage takes from the corpus besides its batches."""
+
+    features: Any = None  # Of each new row, for shared updates.
+    teacher_losses: Any = None  # For soft targets.
 
 
-def _is_table(name: str) -> bool:
-    return name.startswith(("embedding/", "head/"))
+class Measured(NamedTuple):
+    """What a step finds besides its gradients."""
 
-
-def training_mask(model: Decoder, trains: str) -> dict[str, bool]:
-    """For each parameter, whether it trains. New rows always do, and LoRA is attached only to be trained."""
-    return {
-        name: _is_new_rows(name) or "/lora/" in name or trains == "all" or (trains == "embeddings" and _is_table(name))
-        for name in arrays(model, nnx.Param)
-    }
-
-
-def rate_factor(stage: Stage, steps: int, step: Any) -> Any:
-    """The share of the peak rate at a step counted from 0. It is never zero, so no step is wasted."""
-    warmup = max(1, round(stage.warmup * steps))
-    rising, falling = ((step + 1) / warmup, (steps - step) / (steps - warmup + 1) if stage.decay == "linear" else 1)
-    return jnp.minimum(rising, falling)
-
-
-def _optimiser(stage: Stage, steps: int, mask: dict[str, bool]) -> optax.GradientTransformation:
-    def adamw(rate: float) -> optax.GradientTransformation:
-        decays = {name: name.endswith("kernel") or _is_table(name) for name in mask}
-        return optax.adamw(
-            lambda step: rate * rate_factor(stage, steps, step),
-            b2=stage.adam_b2,
-            weight_decay=stage.weight_decay,
-            mask=decays,
-        )
-
-    new_row_rate = stage.learning_rate if stage.new_row_rate is None else stage.new_row_rate
-    return optax.chain(
-        optax.clip_by_global_norm(stage.clip_norm),
-        optax.masked(adamw(new_row_rate), {name: _is_new_rows(name) for name in mask}),
-        optax.masked(adamw(stage.learning_rate), {name: on and not _is_new_rows(name) for name, on in mask.items()}),
-    )
+    loss: jax.Array
+    hidden_DD: Any = None  # The hidden states' second moment, for shared updates.
+    progress: Any = None  # For soft targets.
 
 
 class Trainer:
     """Only what the mask picks is differentiated, has moments, or is written to. `model` may be abstract."""
 
-    def __init__(self, model: Decoder, stage: Stage, steps: int, layout: Layout) -> None:
+    def __init__(self, model: Decoder, stage: Stage, steps: int, layout: Layout, guide: Guide | None = None) -> None:
         self._skeleton = with_arrays(model, dict.fromkeys(arrays(model)))
         self._mask, self._layout = training_mask(model, stage.trains), layout
         self._stage, self._steps = stage, steps
-        self._optimiser = _optimiser(stage, steps, self._mask)
+        self._optimiser = make_adamw(stage, steps, self._mask)
         self.trained_names = {name for name, on in self._mask.items() if on}
         self.frozen = {name: array for name, array in arrays(model).items() if name not in self.trained_names}
-        shapes = jax.eval_shape(self._start, self.pick_trained(model))
+        self._shares_rows = stage.row_updates == "shared" and INPUT in self.trained_names
+        features, self._teacher_losses = guide or Guide()
+        shapes = jax.eval_shape(self._start, features, self.pick_trained(model))
         shardings = jax.tree.map_with_path(self._sharding, shapes)
         self.abstract_state = jax.tree.map(
             lambda shape, sharding: jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=sharding), shapes, shardings
         )
-        self.start = jax.jit(self._start, out_shardings=shardings)
+        self.start = partial(jax.jit(self._start, out_shardings=shardings), features)
         self.step = jax.jit(self._step, out_shardings=(shardings, None), donate_argnums=0, compiler_options=_FRUGAL)
 
     def pick_trained(self, model: Decoder) -> Arrays:
@@ -97,30 +80,63 @@ class Trainer:
     def _as_masked(self, trained: Arrays) -> Arrays:
         return {name: trained.get(name) for name in self._mask}
 
-    def _start(self, trained: Arrays) -> State:
+    def _start(self, features: jax.Array | None, trained: Arrays) -> State:
         masters = {name: array.astype(jnp.float32) for name, array in trained.items()}
-        return State(masters, self._optimiser.init(self._as_masked(masters)), jnp.zeros((), jnp.int32))
+        rows = row_updates.start(masters[INPUT], features) if self._shares_rows else None
+        progress = None if self._teacher_losses is None else Progress(*jnp.zeros((2, len(self._teacher_losses))))
+        return State(masters, self._optimiser.init(self._as_masked(masters)), jnp.zeros((), jnp.int32), rows, progress)
 
-    def gradients(self, trained: Arrays, frozen: Arrays, batches: Batch) -> tuple[jax.Array, Arrays]:
-        """The mean loss a token over micro-batches, which weigh as much as they have targets."""
-        tokens = jnp.sum(batches.targets != NO_TARGET)
-
-        @jax.value_and_grad
-        def share_of_loss(trained: Arrays, batch: Batch) -> jax.Array:
-            return summed_loss(self.model(trained, frozen), batch, self._layout) / tokens
-
-        def add(total: Any, batch: Batch) -> tuple[Any, None]:
-            loss, gradients = jax.tree.map(jnp.add, total, share_of_loss(trained, batch))
-            return (loss, {name: constrain_by_rule(name, gradient) for name, gradient in gradients.items()}), None
-
-        return jax.lax.scan(add, (jnp.zeros(()), jax.tree.map(jnp.zeros_like, trained)), batches)[0]
-
-    def _step(self, state: State, frozen: Arrays, batches: Batch) -> tuple[State, dict[str, jax.Array]]:
-        loss, gradients = self.gradients(state.trained, frozen, batches)
-        updates, optimiser = self._optimiser.update(
-            self._as_masked(gradients), state.optimiser, self._as_masked(state.trained)
+    def _loss(
+        self, trained: Arrays, frozen: Arrays, tokens: jax.Array, shares: Any, batch: Batch, lesson: Lesson | None
+    ) -> tuple[jax.Array, Measured]:
+        compute = self._layout.compute
+        hidden = self.model(trained, frozen)(batch.ids, batch.positions, compute)
+        as_outputs = {INPUT: trained[OUTPUT]} if OUTPUT in trained else {}  # An untied head ignores it.
+        head = self.model(trained | as_outputs, frozen).output_table
+        targets = head_targets(head, batch.targets)
+        if lesson:
+            taught = jnp.where(lesson.teachers < 0, 0, shares[lesson.teachers])
+            targets = targets._replace(drawn=head.rows(lesson.drawn), shares=taught)
+        loss, losses = summed_loss(head.parts(compute.dtype), hidden, targets, self._layout)
+        counted_TD = jnp.where(batch.targets[..., None] == NO_TARGET, 0, hidden).reshape(-1, hidden.shape[-1])
+        return loss / tokens, Measured(
+            loss / tokens,
+            outer_sum(counted_TD, counted_TD) / tokens if self._shares_rows else None,
+            Progress.of(lesson.teachers, losses, len(shares)) if lesson else None,
         )
-        trained = {name: array + updates[name] for name, array in state.trained.items()}
-        rate = self._stage.learning_rate * rate_factor(self._stage, self._steps, state.steps_taken)
-        figures = {"loss": loss, "gradient_norm": optax.tree.norm(gradients), "learning_rate": rate}
-        return State(trained, optimiser, state.steps_taken + 1), figures
+
+    def gradients(
+        self, trained: Arrays, frozen: Arrays, batches: Batch, lessons: Lesson | None = None, shares: Any = None
+    ) -> tuple[Measured, Arrays]:
+        """Of the mean loss a token over micro-batches, which weigh as much as they have targets."""
+        tokens = jnp.sum(batches.targets != NO_TARGET)
+        of_one = partial(jax.grad(self._loss, has_aux=True), trained, frozen, tokens, shares)
+
+        def add(total: Arrays, inputs: tuple[Batch, Lesson | None]) -> tuple[Arrays, Measured]:
+            gradients, measured = of_one(*inputs)
+            return {name: constrain_by_rule(name, total[name] + gradients[name]) for name in total}, measured
+
+        gradients, measured = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, trained), (batches, lessons))
+        return jax.tree.map(lambda each: each.sum(0), measured), gradients
+
+    def _step(
+        self, state: State, frozen: Arrays, batches: Batch, lessons: Lesson | None = None
+    ) -> tuple[State, dict[str, jax.Array]]:
+        stage, (trained, optimiser, step, rows, progress) = self._stage, state
+        shares = progress.soft_shares(self._teacher_losses) if progress else None
+        # Shared updates treat a tied row's two roles apart, so each role gets a copy to differentiate.
+        copy = {OUTPUT: trained[INPUT]} if rows else {}
+        measured, gradients = self.gradients(copy | trained, frozen, batches, lessons, shares)
+        for_adamw = {name: jnp.zeros_like(x) if rows and is_new_rows(name) else x for name, x in gradients.items()}
+        updates, optimiser = self._optimiser.update(self._as_masked(for_adamw), optimiser, self._as_masked(trained))
+        factor = rate_factor(stage, self._steps, step)
+        if rows:
+            directions, rows = row_updates.directions(rows, frozen | trained, gradients, measured.hidden_DD, step)
+            for name, direction in directions.items():
+                updates[name] = -stage.row_rate * factor * (direction + stage.weight_decay * trained[name])
+        figures = {"loss": measured.loss, "gradient_norm": optax.tree.norm(gradients)}
+        figures["learning_rate"] = stage.learning_rate * factor
+        if progress and shares is not None:
+            progress, figures["soft_share"] = progress.after(measured.progress), shares.mean()
+        trained = {name: array + updates[name] for name, array in trained.items()}
+        return State(trained, optimiser, step + 1, rows, progress), figures

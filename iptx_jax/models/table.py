@@ -1,7 +1,10 @@
 """An embedding table or head whose new rows are a parameter of their own."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from iptx_jax.models.layers import Buffer, LowRank, random_weights
@@ -32,8 +35,12 @@ class Table(nnx.Module):
             for part in ([old] if self.new is None else [old, self.new[...]])
         )
 
-    def rows(self, ids: jax.Array) -> jax.Array:
+    def rows(self, ids: Any) -> jax.Array:
         return ids if self.row_of_id is None else self.row_of_id[...][ids]
+
+    def new_ids(self) -> np.ndarray:
+        """In the order of their rows."""
+        return np.argsort(np.asarray(self.rows(np.arange(self.size))))[self.weight.shape[0] :]
 
     def __call__(self, ids: jax.Array, dtype: str) -> jax.Array:
         # Cast after the lookup, so that the gradients of a frequent token add up in float32.

@@ -9,6 +9,7 @@ from iptx_jax.console import say
 from iptx_jax.errors import Preempted, UserError
 from iptx_jax.hosts import is_first_host
 from iptx_jax.inputs import Inputs
+from iptx_jax.migration import folder_settings
 from iptx_jax.pipeline import run_in
 from iptx_jax.storage import AnyPath, Json, digest, read_versioned, write_json
 from iptx_jax.sweeps.arms import Job, Measure
@@ -42,7 +43,7 @@ def stored_outcome(job: Job, folder: AnyPath) -> Outcome:
     attempt, results = _read(folder / _ATTEMPT, FORMAT_VERSION), _read(folder / "results.json", work.FORMAT_VERSION)
     error = attempt["error"] if attempt.get("settings") == _settings_key(job) else None
     with suppress(UserError):
-        if results and results["key"] == Inputs(job.settings).key:
+        if results and results["key"] == Inputs(folder_settings(folder, job.settings)[0]).key:
             return Outcome(results | {"measured": _measured(attempt, results)}, error)
     return Outcome(error=error)
 
