@@ -36,9 +36,7 @@ def demo_config() -> ConfigDict:
     config.tokenizer.new_tokens = 2048
     config.batch_size = 2
     config.stage1.tokens = 12e3
-    config.stage1.learning_rate = 1e-2
     config.stage2.tokens = 24e3
-    config.stage2.learning_rate = 2e-4
     config.checkpoint_every = 100
     config.eval_bytes = 20_000
     return config

@@ -11,16 +11,8 @@ CONFIG_VERSION = 2
 
 _VERSION_1_DEFAULTS: Json = {
     "init": {"calibrate": False},
-    "stage1": PLAIN_STAGE | {"learning_rate": 4e-3, "tokens": 230e3, "keep_share": 0.1, "warmup": 0.1},
-    "stage2": PLAIN_STAGE
-    | {
-        "trains": "all",
-        "learning_rate": 5e-5,
-        "new_row_rate": 2e-3,
-        "tokens": 140e3,
-        "keep_share": 0.25,
-        "warmup": 0.1,
-    },
+    "stage1": PLAIN_STAGE | {"tokens": 230e3, "warmup": 0.1},
+    "stage2": PLAIN_STAGE | {"trains": "all", "tokens": 140e3, "keep_share": 0.25, "warmup": 0.1},
 }
 
 

@@ -200,8 +200,8 @@ class RunSettings(Hardware):
     columns: dict[str, str] = field(default_factory=dict)
     tokenizer: TokenizerSettings = TokenizerSettings()
     init: Init = Init()
-    stage1: Stage = Stage("new_rows", learning_rate=1.1e-2, tokens=40e3, keep_share=0)
-    stage2: Stage = Stage("feed_forward_outputs", learning_rate=5e-4, tokens=330e3, new_row_rate=3.5e-3)
+    stage1: Stage = Stage("new_rows", learning_rate=4e-3, tokens=40e3, keep_share=0.1)
+    stage2: Stage = Stage("feed_forward_outputs", learning_rate=5e-5, tokens=330e3, new_row_rate=2e-3)
     batch_size: int = 4
     seq_len: int = 256
     seed: int = 0

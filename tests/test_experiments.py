@@ -48,6 +48,16 @@ def test_the_domain_arms_sit_one_cloze_test_and_the_control_has_no_new_tokens(ti
     assert len(list(tmp_path.glob("work/steps/cloze-*"))) == 1 + 3
 
 
+@pytest.mark.slow
+def test_the_recovery_arms_read_as_much_and_the_baseline_is_the_plain_recipe(tiny_model, corpus, tmp_path):
+    flags = {"model": tiny_model, "data.hi": corpus["hi"], "tokenizer.new_tokens": 100, "checks.cloze_items": 0}
+    flags |= {"stage1.tokens": 128, "stage2.tokens": 512} | {k: v for k, v in QUICK.items() if "steps" not in k}
+    iptx_jax.sweep(ROOT / "experiments/recovery.py", tmp_path, flags=flags, seeds=[0], only=["default", "report"])
+    default, report = (builders.metrics(tmp_path / f"arms/{arm}-seed0") for arm in ("default", "report"))
+    assert ["soft_share" in line for line in default + report] == [True] * 5 + [False] * 5
+    assert [line["stage"] for line in report] == ["stage1"] * 3 + ["stage2"] * 2
+
+
 def test_compression_counts_each_language_by_size_and_rule(small_tokenizer, corpus, tmp_path):
     for part in ("corpus", "parallel"):
         (tmp_path / part).mkdir()

@@ -143,6 +143,14 @@ def test_feed_forward_outputs_train_with_the_new_rows_and_nothing_else(tiny_conf
     assert changed(before, builders.tensors(tmp_path / "run/model")) == {x for x in before if x.endswith("w2.weight")}
 
 
+def test_the_rate_of_feed_forward_outputs_follows_their_size(tiny_model):
+    model, layout = load(tiny_model)
+    trainer = Trainer(model, Stage("feed_forward_outputs", 1e-3, 1), 1, layout)
+    ((name, before),) = trainer.pick_trained(model).items()
+    state, _ = trainer.step(trainer.start({name: before}), trainer.frozen, BATCH)
+    assert abs(state.trained[name] - before).max() == pytest.approx(1e-3 * before.std() / 0.02, rel=0.02)
+
+
 def test_a_handful_of_short_documents_and_one_new_token_train(tiny_config, tmp_path):
     text = prose.write_jsonl(tmp_path / "few.jsonl", ["कि कि", "कि की", "कि कु"])
     results = iptx_jax.run(tmp_path / "run", tiny_config(data={"hi": str(text)}, tokenizer={"new_tokens": 1}))

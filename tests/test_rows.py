@@ -15,7 +15,7 @@ from iptx_jax.adapt.rows import add_rows
 from iptx_jax.adapt.step import Measured, Trainer
 from iptx_jax.export.hugging_face import write_model
 from iptx_jax.models.decoder import Decoder, arrays, with_arrays
-from iptx_jax.settings import Stage
+from iptx_jax.settings import PLAIN_STAGE, Stage
 from iptx_jax.tokenizer.folder import Tokenizer
 from tests import builders, prose
 from tests.test_families import IDS, load, their_logits
@@ -66,21 +66,23 @@ def test_a_tied_head_cannot_start_apart(tiny_config, tmp_path):
         iptx_jax.run(tmp_path, tiny_config(init={"head": "length"}))
 
 
-def test_r4_old_logits_stay_and_the_moved_probability_is_reported(tiny_model, finished_run):
+def test_r4_old_logits_stay_and_the_moved_probability_is_reported(tiny_model, tiny_config, tmp_path):
     base, layout = load(tiny_model)
     grown = add_rows(base, 1000, PIECES)
     logits = jax.jit(Decoder.logits)(grown, IDS[:, :-1])
     np.testing.assert_allclose(logits[..., :1000], jax.jit(Decoder.logits)(base, IDS[:, :-1]), atol=1e-6)
     _, moved = jax.jit(lambda: token_scores(grown, Batch(*(field[0] for field in BATCH)), layout))()
     np.testing.assert_allclose(moved, jax.nn.softmax(logits)[..., 1000:].sum(-1), rtol=1e-4)
-    reported = builders.read(finished_run / "results.json")["sources"]["en"]["probability_moved_to_new_ids"]
+    config = tiny_config(init={"calibrate": False}, stage1={"steps": 0}, stage2={"steps": 0})
+    reported = iptx_jax.run(tmp_path, config)["sources"]["en"]["probability_moved_to_new_ids"]
     assert reported == pytest.approx(100 / 1100, rel=0.2)  # A small random model is nearly uniform.
 
 
 @pytest.mark.parametrize(("added", "rows"), [(10, 1024), (100, 1100)])
 def test_r1_e4_spare_rows_are_used_first_and_nothing_is_padded(tiny_config, tmp_path, added, rows):
     base = builders.write_model(tmp_path / "base", vocab_size=1024)
-    iptx_jax.run(tmp_path / "run", tiny_config(model=str(base), tokenizer={"new_tokens": added}, stage2={"steps": 0}))
+    plain = {"init": {"calibrate": False}, "stage1": PLAIN_STAGE, "stage2": {"steps": 0}}  # Adam's steps are bounded.
+    iptx_jax.run(tmp_path / "run", tiny_config(model=str(base), tokenizer={"new_tokens": added}, **plain))
     tokens = builders.read(tmp_path / "run/model/expansion.json")["tokens"]
     old, new = builders.tensors(base)[EMBEDDING], builders.tensors(tmp_path / "run/model")[EMBEDDING]
     assert [token["id"] for token in tokens] == list(range(1000, 1000 + added))

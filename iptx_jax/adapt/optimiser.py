@@ -9,6 +9,8 @@ from flax import nnx
 from iptx_jax.models.decoder import Decoder, arrays
 from iptx_jax.settings import Stage
 
+_USUAL_SPREAD = 0.02
+
 
 def is_new_rows(name: str) -> bool:
     return name.endswith("/new")
@@ -49,8 +51,11 @@ def make_adamw(stage: Stage, steps: int, mask: dict[str, bool]) -> optax.Gradien
         )
 
     rows = {name: is_new_rows(name) and stage.row_updates == "adamw" for name in mask}
+    body = adamw(stage.learning_rate)
+    if stage.trains == "feed_forward_outputs":  # Models differ tenfold in their weights' size; one rate serves all.
+        body = optax.chain(body, optax.scale_by_param_block_rms(), optax.scale(1 / _USUAL_SPREAD))
     return optax.chain(
         optax.clip_by_global_norm(stage.clip_norm),
         optax.masked(adamw(stage.row_rate), rows),
-        optax.masked(adamw(stage.learning_rate), {name: on and not is_new_rows(name) for name, on in mask.items()}),
+        optax.masked(body, {name: on and not is_new_rows(name) for name, on in mask.items()}),
     )

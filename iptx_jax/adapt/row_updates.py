@@ -18,7 +18,8 @@ _COVARIANCE_MEMORY = 0.9
 _SIZE_MEMORY = 0.99
 _INPUT_FLOOR, _OUTPUT_FLOOR = 1e-2, 1e-4  # Of the mean variance: weaker directions are not amplified further.
 _SHARED = 0.8
-_USUAL_SPREAD, _SPREAD_ROWS = 0.1, 1024
+_USUAL_SPREAD, _SPREAD_ROWS = 0.04, 1024
+_DAMPED_FROM = 0.1  # The spread of logits along one direction.
 _TINY = 1e-30
 
 
@@ -43,10 +44,10 @@ def start(rows_ND: jax.Array, features_NF: jax.Array | None) -> State:
     return State(features_NF, side, side)
 
 
-def _scale(old_rows: jax.Array) -> jax.Array:
-    """Tables differ tenfold in their spread, and this lets one rate serve them all."""
+def _spread(old_rows: jax.Array) -> jax.Array:
+    """Tables differ tenfold in this, so steps are scaled by it, and one rate serves them all."""
     sample = old_rows[:: max(1, len(old_rows) // _SPREAD_ROWS)]
-    return jnp.sqrt(sample.astype(jnp.float32).var(0).mean()) / _USUAL_SPREAD
+    return jnp.sqrt(sample.astype(jnp.float32).var(0).mean())
 
 
 def _average(old: jax.Array, new: jax.Array, memory: float, step: jax.Array) -> jax.Array:
@@ -90,10 +91,11 @@ def directions(
     as_output, output_state, (variances, axes) = _side(
         gradients[OUTPUT], hidden_DD, _OUTPUT_FLOOR, state.output, state.features, step
     )
-    state, input_scale = State(state.features, input_state, output_state), _scale(weights["embedding/weight"])
-    scale = _scale(weights["head/weight"]) if OUTPUT in weights else input_scale
+    state, input_spread = State(state.features, input_state, output_state), _spread(weights["embedding/weight"])
+    spread = _spread(weights["head/weight"]) if OUTPUT in weights else input_spread
     # A step along a strong direction of the hidden states moves every logit, so it is shortened.
-    damping_DD = scale * axes * jax.lax.rsqrt(1 + variances * scale**2) @ axes.T
+    lengths_D = spread / _USUAL_SPREAD * jax.lax.rsqrt(1 + variances * (spread / _DAMPED_FROM) ** 2)
+    damping_DD = axes * lengths_D @ axes.T
     if OUTPUT in weights:
-        return {INPUT: as_input * input_scale, OUTPUT: as_output @ damping_DD}, state
+        return {INPUT: as_input * input_spread / _USUAL_SPREAD, OUTPUT: as_output @ damping_DD}, state
     return {INPUT: (as_input + as_output) @ damping_DD}, state
