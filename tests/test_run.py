@@ -18,7 +18,7 @@ from iptx_jax.adapt.checkpoints import Checkpoints
 from iptx_jax.adapt.stopping import judge
 from iptx_jax.cli import main
 from iptx_jax.corpus.sources import Source
-from iptx_jax.settings import Stage
+from iptx_jax.settings import PLAIN_STAGE, Stage
 from iptx_jax.tokenizer.folder import Tokenizer
 from tests import builders, prose
 from tests.test_families import our_logits, their_logits
@@ -240,7 +240,8 @@ def test_r7_changed_inputs_redo_what_depends_on_them_and_keep_the_old_results(ti
 
 def test_early_stopping_keeps_the_best_step(tiny_config, tmp_path):
     stage = {"steps": 50, "learning_rate": 0.03, "keep_share": 0, "validate_every": 1, "patience": 2, "warmup": 0.2}
-    config = tiny_config(stage1={"steps": 0}, stage2=stage | {"keep_tolerance": 0.005})
+    config = tiny_config(stage1={"steps": 0}, stage2=stage | PLAIN_STAGE | {"keep_tolerance": 0.005})
+    config["init"] = {"calibrate": False}  # A random model then has something left to learn.
     summary = iptx_jax.run(tmp_path, config)["stages"]["stage2"]
     assert summary["stopped_because"] == "en was more than 0.5% worse"
     assert 0 < summary["kept_step"] == summary["steps"] - 2
