@@ -3,7 +3,7 @@
     iptx run --config configs/multilingual.py --workdir runs/multilingual \\
         --data hi=hi.jsonl --data th=th.jsonl --data vi=vi.jsonl --keep en=en.jsonl
 
-These lengths suit a laptop; docs/benchmarks.md has the result. With an accelerator, raise them a hundredfold:
+These lengths suit a laptop. With an accelerator, raise them a hundredfold:
     --config.stage1.tokens=4e6 --config.stage2.tokens=3e7 --config.batch_size=32 --config.seq_len=1024
 """
 

@@ -84,7 +84,7 @@ def time_ours(folder: Path, task: str, arguments: argparse.Namespace) -> dict[st
     from iptx_jax.models.families import read_config
     from iptx_jax.models.layout import choose_layout
     from iptx_jax.models.loading import Checkpoint, random_model
-    from iptx_jax.settings import RunSettings
+    from iptx_jax.settings import PLAIN_STAGE, RunSettings, Stage
 
     settings, (_, spec) = RunSettings(), read_config(folder)
     layout, ids = choose_layout(settings, spec), random_ids(spec.rows, arguments).astype(np.int32)
@@ -101,7 +101,8 @@ def time_ours(folder: Path, task: str, arguments: argparse.Namespace) -> dict[st
                     lambda scored=model: np.asarray(batch_scores(scored, batch, layout)), arguments
                 )
             }
-        trainer = Trainer(model, settings.stages[task], 100, layout)
+        stage = Stage({"stage1": "new_rows", "stage2": "all"}[task], 1e-4, 1, **PLAIN_STAGE)  # As the other side's.
+        trainer = Trainer(model, stage, 100, layout)
         flops = training_flops(model, trainer.trained_names, arguments.seq_len)
         state = trainer.start(trainer.pick_trained(model))
         del model
