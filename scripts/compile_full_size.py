@@ -16,12 +16,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import iptx_jax
 from iptx_jax.adapt.batches import Batch
-from iptx_jax.adapt.step import Trainer
+from iptx_jax.adapt.step import Guide, Trainer
+from iptx_jax.adapt.teacher import Lesson, count_draws
 from iptx_jax.config import read_config_file, resolve
 from iptx_jax.models.layout import choose_layout
 from iptx_jax.models.sharding import BATCH, make_mesh
@@ -37,9 +39,12 @@ def trace_step(settings: RunSettings, stage: str, platform: str) -> Any:
     layout = choose_layout(settings, model.spec, mesh, platform)
     shape = (*layout.micro_batches(settings.batch_size, settings.seq_len), settings.seq_len)
     field = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=NamedSharding(mesh, P(None, BATCH)))
+    lesson = Lesson(field, field.update(shape=(*shape, count_draws(settings.batch_size * settings.seq_len))))
+    taught = settings.stages[stage].soft_targets
     with jax.set_mesh(mesh):
-        trainer = Trainer(model, settings.stages[stage], 1000, layout)
-        return trainer.step.trace(trainer.abstract_state, trainer.frozen, Batch(field, field, field))
+        trainer = Trainer(model, settings.stages[stage], 1000, layout, Guide(None, np.ones(1) if taught else None))
+        batch = Batch(field, field, field)
+        return trainer.step.trace(trainer.abstract_state, trainer.frozen, batch, lesson if taught else None)
 
 
 def lower(settings: RunSettings, stage: str, platform: str) -> None:

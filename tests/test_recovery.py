@@ -148,7 +148,7 @@ def test_the_rate_of_feed_forward_outputs_follows_their_size(tiny_model):
     trainer = Trainer(model, Stage("feed_forward_outputs", 1e-3, 1), 1, layout)
     ((name, before),) = trainer.pick_trained(model).items()
     state, _ = trainer.step(trainer.start({name: before}), trainer.frozen, BATCH)
-    assert abs(state.trained[name] - before).max() == pytest.approx(1e-3 * before.std() / 0.02, rel=0.02)
+    assert abs(state.trained[name] - before).max().item() == pytest.approx(1e-3 * before.std().item() / 0.02, rel=0.02)
 
 
 def test_a_handful_of_short_documents_and_one_new_token_train(tiny_config, tmp_path):
