@@ -9,6 +9,7 @@ import numpy as np
 
 from iptx_jax.adapt.batches import NO_TARGET, Batch, Mixture
 from iptx_jax.adapt.corpus import Corpus
+from iptx_jax.adapt.row_updates import INPUT, OUTPUT
 from iptx_jax.models.decoder import Decoder, with_arrays
 from iptx_jax.models.layout import Layout
 from iptx_jax.models.sharding import constrain_by_rule
@@ -56,5 +57,5 @@ def calibrate(model: Decoder, corpus: Corpus, layout: Layout) -> Decoder:
     mixture = Mixture(corpus, 0, rows, length - length % ways, seed=0)
     for step in range(2 if model.spec.tied else 1):  # Tied rows are inputs too, so the hidden states move with them.
         shifted = _shifted(model, mixture.batch(step, layout), wanted_N, layout)
-        model = with_arrays(model, {"embedding/new" if model.spec.tied else "head/new": shifted})
+        model = with_arrays(model, {INPUT if model.spec.tied else OUTPUT: shifted})
     return model
