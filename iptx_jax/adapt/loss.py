@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 from iptx_jax.adapt.batches import NO_TARGET, Batch
 from iptx_jax.models.decoder import Decoder
-from iptx_jax.models.kernels.plain import outer_sum
+from iptx_jax.models.kernels.plain import outer_sum, product
 from iptx_jax.models.layout import Layout
 from iptx_jax.models.sharding import AXES, BATCH, on_each_device
 from iptx_jax.models.table import Table, take_rows
@@ -77,7 +77,7 @@ def _loss_and_gradients(chunk: int, parts: Parts, hidden: jax.Array, targets: Ta
         first, summed = 0, []
         for part, d_part, odds_TV in zip(parts, d_parts, odds, strict=True):
             d_logits_TV = _logit_gradients(odds_TV * factor_T1, wanted, first).astype(part.dtype)
-            d_hidden_TD += d_logits_TV @ part
+            d_hidden_TD += product(d_logits_TV, part)
             summed.append(d_part + outer_sum(hidden_TD, d_logits_TV))
             first += len(part)
         return tuple(summed), (loss_T, d_hidden_TD)

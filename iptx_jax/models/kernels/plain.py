@@ -10,6 +10,11 @@ _MAX_QUERY_BLOCKS = 8
 _KEPT_KEYS = 256  # Scores over more keys are recomputed for the gradient, or they would fill most of the memory.
 
 
+def product(x: jax.Array, y: jax.Array) -> jax.Array:
+    """x @ y in x's type. XLA uses a CPU's bfloat16 instructions only when it is asked for a float32 result."""
+    return jnp.matmul(x, y.astype(x.dtype), preferred_element_type="float32").astype(x.dtype)
+
+
 def outer_sum(x_TD: jax.Array, y_TF: jax.Array) -> jax.Array:
     """x.T @ y in float32, as a weight's gradient is."""
     # XLA's quick CPU kernel takes no transposed left side, and without the barrier it falls back to a slow one.
@@ -19,13 +24,13 @@ def outer_sum(x_TD: jax.Array, y_TF: jax.Array) -> jax.Array:
 
 @jax.custom_vjp
 def project(x: jax.Array, weights_DF: jax.Array) -> jax.Array:
-    return x @ weights_DF.astype(x.dtype)
+    return product(x, weights_DF)
 
 
 def _projection_gradients(saved: tuple[jax.Array, jax.Array], dy: jax.Array) -> tuple[jax.Array, jax.Array]:
     x, weights_DF = saved
     dw_DF = outer_sum(x.reshape(-1, x.shape[-1]), dy.reshape(-1, dy.shape[-1]))
-    return dy @ weights_DF.astype(dy.dtype).T, dw_DF.astype(weights_DF.dtype)
+    return product(dy, weights_DF.T), dw_DF.astype(weights_DF.dtype)
 
 
 project.defvjp(lambda *inputs: (project(*inputs), inputs), _projection_gradients)
