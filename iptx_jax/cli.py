@@ -5,9 +5,11 @@ import dataclasses
 import gc
 import io
 import json
+import os
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import iptx_jax
@@ -64,12 +66,22 @@ def _config(arguments: Namespace) -> dict[str, Any]:
     return dataclasses.asdict(config.resolve(start, overrides))
 
 
-def _join_hosts(arguments: Namespace) -> None:
+@contextmanager
+def _with_other_hosts(arguments: Namespace) -> Iterator[None]:
     cluster = _given(arguments, ["coordinator", "processes", "process_id"])
     if len(cluster) not in (0, 3):
         raise UserError("--coordinator, --processes and --process-id go together; give all three")
-    if cluster or arguments.distributed:
-        iptx_jax.join_hosts(**cluster)
+    if not cluster and not arguments.distributed:
+        yield
+        return
+    from iptx_jax.hosts import noticing_lost_hosts
+
+    iptx_jax.join_hosts(**cluster)
+    try:
+        with noticing_lost_hosts():
+            yield
+    except (UserError, OSError) as error:
+        os._exit(_fail(str(error), 1))  # At an ordinary exit JAX waits five minutes for the others, and they for us.
 
 
 def _profile(arguments: Namespace) -> None:
@@ -89,8 +101,8 @@ def _extend(arguments: Namespace) -> None:
 
 def _run(arguments: Namespace) -> None:
     config, folder = _config(arguments), arguments.workdir.rstrip("/")
-    _join_hosts(arguments)
-    tables.print_results(iptx_jax.run(arguments.workdir, config))
+    with _with_other_hosts(arguments):
+        tables.print_results(iptx_jax.run(arguments.workdir, config))
     print(f"The model is in {folder}/model, and the report in {folder}/report.html")
 
 
@@ -104,8 +116,8 @@ def _sweep(arguments: Namespace) -> None:
         return
     if not arguments.workdir:
         raise UserError("a sweep needs a folder to work in; give --workdir DIR, or --list")
-    _join_hosts(arguments)
-    table = iptx_jax.sweep(*choice, arguments.index, arguments.shared)
+    with _with_other_hosts(arguments):
+        table = iptx_jax.sweep(*choice, arguments.index, arguments.shared)
     _show(arguments, table, tables.print_sweep)
     say(f"results.csv, results.json and report.html are in {arguments.workdir}")
     if table["failed_now"]:
@@ -187,5 +199,5 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _fail(message: str, status: int) -> int:
-    print("iptx:", " ".join(message.splitlines()), file=sys.stderr)
+    print("iptx:", " ".join(message.splitlines()), file=sys.stderr, flush=True)
     return status

@@ -1,6 +1,7 @@
 """Several hosts: joining them, waiting for one another's files, and agreeing when to stop."""
 
 import itertools
+import re
 import signal
 import threading
 import time
@@ -11,6 +12,7 @@ import jax
 from jax.experimental import multihost_utils
 
 from iptx_jax.console import console
+from iptx_jax.errors import UserError
 from iptx_jax.storage import AnyPath
 
 _LONGEST_POLL_SECONDS = 5
@@ -35,8 +37,25 @@ def join_hosts(coordinator: str | None = None, processes: int | None = None, pro
     console.quiet = not is_first_host()
 
 
+@contextmanager
+def noticing_lost_hosts() -> Iterator[None]:
+    """A collective that loses a host fails with a page of the transport's own words."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if not re.search("Gloo|NCCL|UNAVAILABLE|DEADLINE_EXCEEDED", str(error)):
+            raise
+        raise UserError(
+            "another host died or cannot be reached; see its log, then repeat the command on every host to resume"
+        ) from error
+
+
 def is_first_host() -> bool:
     return jax.process_index() == 0
+
+
+def has_other_hosts() -> bool:
+    return jax.process_count() > 1
 
 
 def wait_for(path: AnyPath) -> None:
@@ -58,7 +77,7 @@ def first_host_finds(condition: bool) -> bool:
 @contextmanager
 def preemption_watch() -> Iterator[Callable[[], bool]]:
     """Yields a function to call after each step. Once a host gets SIGTERM, it is true on all at one step."""
-    if jax.process_count() > 1:
+    if has_other_hosts():
         yield lambda: multihost_utils.reached_preemption_sync_point(next(_CALLS))
     elif threading.current_thread() is threading.main_thread():
         signalled = threading.Event()

@@ -8,8 +8,9 @@ from typing import Any
 
 from iptx_jax.corpus.conversation import from_json, to_json
 from iptx_jax.corpus.held_out import hold_out, lowest_hashes
-from iptx_jax.corpus.sources import Source, document_hash, open_sources
+from iptx_jax.corpus.sources import Source, copy_hash, open_sources
 from iptx_jax.corpus.tasks import read_task
+from iptx_jax.corpus.term_lists import read_terms
 from iptx_jax.errors import UserError
 from iptx_jax.hub import model_folder
 from iptx_jax.models.decoder import Decoder
@@ -21,7 +22,6 @@ from iptx_jax.storage import Json, digest, digest_files, read_versioned, write_j
 from iptx_jax.tokenizer.folder import TOKENIZER_FILES, Tokenizer
 from iptx_jax.tokenizer.runtimes import transformers_obstacle
 from iptx_jax.tokenizer.splitting import Splitter
-from iptx_jax.tokenizer.terms import read_terms
 from iptx_jax.tokenizer.vocabulary import read_vocabulary
 
 FORMAT_VERSION = 1
@@ -37,7 +37,7 @@ class Division:
 
 
 def _hashes(*texts: Texts) -> frozenset[int]:
-    return frozenset(document_hash(text) for each in texts for documents in each.values() for text in documents)
+    return frozenset(copy_hash(text) for each in texts for documents in each.values() for text in documents)
 
 
 def _each(convert: Callable[[Any], Any], texts: Texts) -> Texts:
@@ -142,7 +142,7 @@ class Inputs:
 
     @cached_property
     def _given_hashes(self) -> frozenset[int]:
-        return frozenset(document_hash(text) for source in self._given.values() for text in source.documents())
+        return frozenset(copy_hash(text) for source in self._given.values() for text in source.documents())
 
     def write_held_out(self, folder: Path) -> None:
         size = self.settings.eval_bytes

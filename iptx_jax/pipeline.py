@@ -23,10 +23,11 @@ from iptx_jax.inputs import Inputs
 from iptx_jax.migration import folder_settings
 from iptx_jax.models.decoder import Decoder
 from iptx_jax.models.loading import Checkpoint
+from iptx_jax.outputs import check_outside
 from iptx_jax.report.pages import render_run
 from iptx_jax.results import Scoreboard
 from iptx_jax.settings import RunSettings
-from iptx_jax.storage import AnyPath, Json, check_outside, digest, is_remote
+from iptx_jax.storage import AnyPath, Json, digest, is_remote
 from iptx_jax.tokenizer.chat import read_template
 from iptx_jax.tokenizer.expansion import Expansion
 from iptx_jax.tokenizer.extend import write_extension

@@ -15,6 +15,7 @@ from iptx_jax.adapt.batches import count_steps
 from iptx_jax.adapt.optimiser import training_mask
 from iptx_jax.adapt.rows import add_rows
 from iptx_jax.config import Config, resolve
+from iptx_jax.corpus.term_lists import read_terms
 from iptx_jax.errors import UserError
 from iptx_jax.hub import model_folder
 from iptx_jax.models.cost import ACCELERATORS, training_flops, working_memory
@@ -26,7 +27,6 @@ from iptx_jax.models.sharding import AXES, sharding_of
 from iptx_jax.models.spec import Spec
 from iptx_jax.settings import RunSettings, Stage, check_range
 from iptx_jax.storage import Json, read_json
-from iptx_jax.tokenizer.terms import read_terms
 
 _ROWS_A_TERM = 4
 

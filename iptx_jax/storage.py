@@ -1,9 +1,11 @@
-"""Versioned JSON, content hashes, and folders that appear whole or not at all."""
+"""Versioned JSON, content hashes, and files and folders that appear whole or not at all."""
 
+import errno
 import hashlib
 import json
+import os
 import shutil
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cache
@@ -16,6 +18,8 @@ from iptx_jax.errors import UserError
 
 Json = dict[str, Any]
 AnyPath = Any  # A pathlib path, or an etils one, which may be on gs://.
+
+FREE_SPACE = "free some space and repeat the command"
 
 
 def read_json(path: AnyPath) -> Json:
@@ -44,15 +48,58 @@ def is_remote(path: AnyPath) -> bool:
 
 
 @contextmanager
+def writing(path: AnyPath) -> Iterator[None]:
+    """The system's own error for a full disk names no file."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise UserError(f"{path} could not be written ({error.strerror}); {FREE_SPACE}") from error
+
+
+def _flush_to_disk(path: Path) -> None:
+    """Or a machine that loses power may keep the new name without the contents."""
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+@contextmanager
 def atomic_file(path: Path) -> Iterator[Path]:
     """Yields a scratch path that replaces `path` if the block ends well."""
     partial = path.with_name(f".{path.name}.partial")
-    path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        yield partial
-        partial.replace(path)
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield partial
+            _flush_to_disk(partial)
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yields a scratch folder that replaces `path` if the block ends well."""
+    path = path.resolve()
+    partial, replaced = (path.with_name(f".{path.name}.{kind}") for kind in ("partial", "replaced"))
+
+    def clear() -> None:
+        for each in (partial, replaced):
+            shutil.rmtree(each, ignore_errors=True)
+
+    clear()
+    try:
+        with writing(path):
+            partial.mkdir(parents=True)
+            yield partial
+            for file in filter(Path.is_file, partial.rglob("*")):
+                _flush_to_disk(file)
+            if path.exists():
+                path.rename(replaced)  # Deleting it in place could be cut short, and leave half of it.
+            partial.rename(path)
+    finally:
+        clear()
 
 
 def write_bytes(path: AnyPath, content: bytes) -> None:
@@ -86,32 +133,3 @@ def digest_files(paths: Iterable[Path]) -> str:
     """Hashes contents, not dates, so that a copy on another machine still resumes. A process reads each once."""
     stamps = ((path, path.stat()) for path in paths)
     return digest([_digest_file(path, (x.st_ino, x.st_size, x.st_ctime_ns)) for path, x in stamps])
-
-
-@contextmanager
-def atomic_folder(path: Path) -> Iterator[Path]:
-    """Yields a scratch folder that replaces `path` if the block ends well."""
-    path = path.resolve()
-    partial = path.with_name(f".{path.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    try:
-        yield partial
-        shutil.rmtree(path, ignore_errors=True)
-        partial.rename(path)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-
-
-def check_outside(output: Path, base: Path) -> None:
-    if output.resolve().is_relative_to(base.resolve()) or base.resolve().is_relative_to(output.resolve()):
-        raise UserError(f"{output} overlaps the base model's folder, which is never written to; choose another")
-
-
-def check_replaceable(folder: Path, marker: str, own_files: Collection[str]) -> None:
-    """Refuses a folder unless it is empty, or earlier output (it has `marker`) with nothing added."""
-    if folder.resolve() == Path.cwd():
-        raise UserError(f"{folder} is the current folder, and output replaces its folder; name a new one")
-    names = {path.name for path in folder.iterdir()} if folder.exists() else set()
-    if foreign := names - set(own_files if marker in names else ()):
-        raise UserError(f"{folder} already holds {min(foreign)}; choose a new or empty folder")

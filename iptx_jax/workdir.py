@@ -15,6 +15,7 @@ from iptx_jax.console import say
 from iptx_jax.errors import UserError
 from iptx_jax.hosts import first_host_finds, is_first_host, meet, wait_for
 from iptx_jax.hub import Location
+from iptx_jax.outputs import alone_in
 from iptx_jax.storage import AnyPath, Json, atomic_folder, is_remote, read_versioned, write_bytes, write_json
 
 FORMAT_VERSION = 1
@@ -52,6 +53,11 @@ def _sign_of(folder: AnyPath) -> AnyPath:
     return folder / _UPLOADED if is_remote(folder) else folder
 
 
+def in_turn(lock: AnyPath) -> AbstractContextManager[object]:
+    """Waits for other runs to free the lock. An object store has no locks."""
+    return filelock.FileLock(lock) if is_first_host() and not is_remote(lock) else nullcontext()
+
+
 class Workdir:
     """All hosts make the same calls, and see the same files. The first host writes."""
 
@@ -63,9 +69,7 @@ class Workdir:
 
     def _lock(self, folder: AnyPath) -> AbstractContextManager[object]:
         """The arms of a sweep share steps, and may run at once."""
-        if is_remote(folder) or not is_first_host():
-            return nullcontext()
-        return filelock.FileLock(Path(self._steps) / ".locks" / folder.name)
+        return in_turn(self._steps / ".locks" / folder.name)
 
     @contextmanager
     def claim(self, name: str, key: str) -> Iterator[AnyPath]:
@@ -138,13 +142,14 @@ class Workdir:
 
     def _set_aside(self, key: str) -> None:
         names = (self.root / "previous" / (f"{key}-{count}" if count else key) for count in itertools.count())
-        previous = next(name for name in names if not (name / "results.json").exists())
+        # results.json goes last: until then, a killed move starts again.
+        outputs = [name for name in reversed(_OUTPUTS) if (self.root / name).exists()]
+        previous = next(folder for folder in names if not any((folder / name).exists() for name in outputs))
         say(f"The config or the inputs have changed, so the earlier model and results move to {previous}")
         previous.mkdir(parents=True, exist_ok=True)
         write_json(previous / _MARKER, {"format_version": FORMAT_VERSION})  # In a bucket, files make folders.
-        for name in reversed(_OUTPUTS):  # results.json goes last: until then, a killed move starts again.
-            if (self.root / name).exists():
-                (self.root / name).rename(previous / name)
+        for name in outputs:
+            (self.root / name).rename(previous / name)
 
     def finish(self, results: Json, files: dict[str, bytes]) -> Json:
         results = {"format_version": FORMAT_VERSION, **results}
@@ -171,9 +176,6 @@ def open_workdir(root: AnyPath, steps: AnyPath) -> Iterator[Workdir]:
         if is_first_host():
             root.mkdir(parents=True, exist_ok=True)
             if not is_remote(root):
-                try:
-                    stack.enter_context(filelock.FileLock(root / _LOCK, blocking=False))
-                except filelock.Timeout as error:
-                    raise UserError(f"another run is using {root}; wait for it, or choose another --workdir") from error
+                stack.enter_context(alone_in(Path(root), root / _LOCK))
             write_json(root / _MARKER, {"format_version": FORMAT_VERSION})
         yield Workdir(root, steps, Path(stack.enter_context(tempfile.TemporaryDirectory())))

@@ -190,3 +190,17 @@ def metrics(workdir):
 
 def losses(workdir):
     return [record["loss"] for record in metrics(workdir) if "loss" in record]
+
+
+def weights(workdir):
+    return (workdir / "model/model.safetensors").read_bytes()
+
+
+def only(folder, pattern):
+    (path,) = folder.glob(pattern)
+    return path
+
+
+def write_config(path, config):
+    path.write_text(f"def get_config():\n    return {config!r}\n")
+    return path

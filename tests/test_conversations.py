@@ -18,7 +18,7 @@ from iptx_jax.hub import model_folder
 from iptx_jax.tokenizer.folder import Tokenizer
 from iptx_jax.workdir import locate
 from tests import builders, prose
-from tests.test_run import only
+from tests.builders import only
 
 
 def chats(language, count=60):

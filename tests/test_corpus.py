@@ -24,6 +24,11 @@ def table(header, delimiter):
     return "\n".join([header, *(f"1{delimiter}{cell}" for cell in QUOTED)]) + "\n"
 
 
+def as_parquet(values):
+    parquet.write_table(pa.table({"text": values}), out := pa.BufferOutputStream())
+    return out.getvalue().to_pybytes()
+
+
 def documents(location, column="text"):
     return list(open_sources({"x": location}, columns={"x": column})[0].documents())
 
@@ -53,6 +58,12 @@ def test_every_way_of_saving_gives_the_same_documents(tmp_path, name, compressio
     with pa.output_stream(str(path)) as file:
         file.write(FILES[name].encode())
     assert documents(path) == TEXTS
+
+
+def test_archives_that_were_joined_are_read_to_the_end(tmp_path):
+    (tmp_path / "a.txt.gz").write_bytes(b"".join(gzip.compress(f"{text}\n".encode()) for text in TEXTS))
+    (tmp_path / "a.txt.zst").write_bytes(b"".join(pa.compress(f"{x}\n".encode(), "zstd", asbytes=True) for x in TEXTS))
+    assert documents(tmp_path) == TEXTS * 2
 
 
 def test_tab_separated_text_may_be_quoted_or_not(tmp_path):
@@ -96,12 +107,15 @@ def test_folders_and_globs_are_read_in_order_and_code_is_one_document_a_file(tmp
         ("a.jsonl.gz", gzip.compress(JSON_LINES.encode() * 99)[:-30], "cut off"),
         ("a.txt.zst", pa.compress(b"line\n" * 999, "zstd", asbytes=True)[:-4], "cut off"),
         ("a.parquet", b"PAR1 cut", "not a whole Parquet file"),
+        ("a.parquet", as_parquet(["ok", "x" * 101]), "row 2: over 100 characters"),
+        ("a.parquet", as_parquet([b"ok", b"caf\xe9"]), "row 2: the text is not valid Unicode"),
+        ("a.txt.gz", b"not an archive", "line 1: cut off or damaged"),
         ("a.txt", b"ok\n" + b"x" * 101, "line 2: over 100 characters"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_file_that_cannot_be_read_rightly_is_named_with_its_line(tmp_path, monkeypatch, name, content, message):
-    monkeypatch.setattr("iptx_jax.corpus.text.MAX_LINE_CHARS", 100)
+    monkeypatch.setattr("iptx_jax.corpus.text.MAX_CHARACTERS", 100)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(iptx_jax.UserError, match=f"{name}.*{message}"):
         documents(tmp_path / name)

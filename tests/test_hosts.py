@@ -1,6 +1,7 @@
 """Meshes of simulated devices, and two real processes on loopback, against one device."""
 
 import os
+import re
 import shutil
 import signal
 import socket
@@ -16,7 +17,7 @@ from iptx_jax.corpus.sources import open_sources
 from iptx_jax.tokenizer.folder import Tokenizer
 from iptx_jax.workdir import locate
 from tests import builders
-from tests.test_run import only, write_config
+from tests.builders import only, write_config
 
 
 @pytest.fixture(scope="module")
@@ -121,6 +122,34 @@ def test_a_signal_to_one_host_makes_both_save_and_exit(tiny_config, tmp_path):
     logs = finish(hosts, 143)
     step = only(tmp_path, "run/steps/stage1-*/checkpoints/[0-9]*").name
     assert all(f"stage1 step {step};" in log for log in logs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dying", [0, 1])
+def test_e6_when_one_of_two_hosts_dies_the_other_says_so_and_one_device_resumes(single, tmp_path, dying):
+    config, expected = single
+    hosts = start_two_hosts("--workdir", tmp_path, "--config", config, "--config.checkpoint_every=3")
+    builders.wait_until(lambda: any(tmp_path.glob("steps/stage2-*/checkpoints/6*")), hosts)  # As that save begins.
+    hosts[dying].kill()
+    hosts[dying].communicate()
+    log = hosts[1 - dying].communicate(timeout=240)[1]
+    assert hosts[1 - dying].returncode != 0
+    assert re.search("another (host|task) died", log), log  # JAX may end the process first, in its own words.
+    assert re.search(
+        "stage2: 12 steps.*from step [36]", builders.iptx("run", "--workdir", tmp_path, "--config", config).stderr
+    )
+    assert_same_training(tmp_path, expected)
+
+
+@pytest.mark.slow
+def test_a_mistake_that_only_the_first_host_finds_ends_both(tiny_config, corpus, tmp_path):
+    (broken := tmp_path / "hi.jsonl").write_text(corpus["hi"].read_text() + "{")
+    config = write_config(tmp_path / "config.py", tiny_config(data={"hi": str(broken)}))
+    hosts = start_two_hosts("--workdir", tmp_path / "run", "--config", config)
+    first, second = (host.communicate(timeout=120)[1] for host in hosts)
+    assert "broken JSON" in first.splitlines()[-1]
+    assert "another task died" in second
+    assert all(host.returncode for host in hosts)
 
 
 @pytest.mark.parametrize("hosts", [2, 3])

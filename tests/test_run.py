@@ -2,40 +2,22 @@
 
 import json
 import math
-import os
 import shutil
-import signal
-import subprocess
 
-import filelock
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 import iptx_jax
 from iptx_jax.adapt.cache import BOUNDARY
-from iptx_jax.adapt.checkpoints import Checkpoints
 from iptx_jax.adapt.stopping import judge
 from iptx_jax.cli import main
 from iptx_jax.corpus.sources import Source
 from iptx_jax.settings import PLAIN_STAGE, Stage
 from iptx_jax.tokenizer.folder import Tokenizer
 from tests import builders, prose
+from tests.builders import only
 from tests.test_families import our_logits, their_logits
-
-
-def weights(workdir):
-    return (workdir / "model/model.safetensors").read_bytes()
-
-
-def only(folder, pattern):
-    (path,) = folder.glob(pattern)
-    return path
-
-
-def write_config(path, config):
-    path.write_text(f"def get_config():\n    return {config!r}\n")
-    return path
 
 
 def test_a_run_scores_four_points_and_each_stage_helps(finished_run):
@@ -183,61 +165,6 @@ def test_training_from_a_random_start_needs_no_weights_and_no_new_tokens(tiny_co
     assert scores["stage2"] < 0.8 * scores["base"]
 
 
-@pytest.mark.parametrize("stage", ["stage1", "stage2"])
-def test_a_resumed_run_equals_an_unbroken_one(tiny_config, finished_run, tmp_path, monkeypatch, stage):
-    save = Checkpoints.save
-
-    def die_before_the_last_save(self, step, state):
-        if step == 6 and f"/{stage}-" in str(self._folder):
-            raise KeyboardInterrupt
-        save(self, step, state)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Checkpoints, "save", die_before_the_last_save)
-        iptx_jax.run(tmp_path, tiny_config())
-    log = only(tmp_path, f"steps/{stage}-*/metrics.jsonl")
-    before = log.read_text().splitlines()
-    log.write_text(log.read_text() + '{"cut off')
-    iptx_jax.run(tmp_path, tiny_config(checkpoint_every=100))
-    assert log.read_text().splitlines()[:3] == before[:3]
-    assert weights(tmp_path) == weights(finished_run)
-    assert builders.losses(tmp_path) == builders.losses(finished_run)
-
-
-def test_a_preemption_signal_saves_exits_and_resumes_exactly(tiny_config, tmp_path):
-    config = tiny_config(stage1={"steps": 400}, stage2={"steps": 0}, checkpoint_every=1000)
-    arguments = ["run", "--workdir", tmp_path / "run", "--config", write_config(tmp_path / "config.py", config)]
-    with subprocess.Popen(builders.command(*arguments), stderr=subprocess.PIPE, text=True) as process:
-        builders.wait_until(lambda: any(tmp_path.glob("run/steps/stage1-*/metrics.jsonl")), [process])
-        process.send_signal(signal.SIGTERM)
-        message = process.communicate(timeout=300)[1].splitlines()[-1]
-    assert process.returncode == 143
-    step = int(only(tmp_path, "run/steps/stage1-*/checkpoints/[0-9]*").name)
-    assert f"stage1 step {step};" in message
-    assert step < 400
-    iptx_jax.run(tmp_path / "run", config)
-    iptx_jax.run(tmp_path / "unbroken", config)
-    assert weights(tmp_path / "run") == weights(tmp_path / "unbroken")
-
-
-def test_r7_changed_inputs_redo_what_depends_on_them_and_keep_the_old_results(tiny_config, tmp_path):
-    data, run = prose.write_jsonl(tmp_path / "hi.jsonl", prose.documents("hi")), tmp_path / "run"
-
-    def counts(**changes):
-        iptx_jax.run(run, tiny_config(data={"hi": str(data)}, **changes))
-        return [len(list(run.glob(f"steps/{name}-*"))) for name in ("held-out", "tokens", "stage1", "stage2")]
-
-    assert counts() == [1, 1, 1, 1]
-    first, written = weights(run), (run / "model/model.safetensors").stat().st_mtime_ns
-    assert counts() == [1, 1, 1, 1]
-    assert (run / "model/model.safetensors").stat().st_mtime_ns == written
-    assert counts(stage2={"learning_rate": 0.001}) == [1, 1, 1, 2]
-    assert weights(only(run, "previous/*")) == first != weights(run)
-    assert counts(tokenizer={"min_count": 3}, stage2={"steps": 0}) == [1, 2, 2, 2]
-    prose.write_jsonl(data, prose.documents("hi")[::-1])  # The same size.
-    assert counts(stage2={"steps": 0}) == [2, 3, 3, 2]
-
-
 def test_early_stopping_keeps_the_best_step(tiny_config, tmp_path):
     stage = {"steps": 50, "learning_rate": 0.03, "keep_share": 0, "validate_every": 1, "patience": 2, "warmup": 0.2}
     config = tiny_config(stage1={"steps": 0}, stage2=stage | PLAIN_STAGE | {"keep_tolerance": 0.005})
@@ -258,40 +185,6 @@ def test_early_stopping_waits_for_its_patience_when_the_target_stalls():
     stage, sources = Stage("all", 0.1, 1, patience=2), [Source("hi", "")]
     assert judge(records[:5], stage, sources) == (3, None)
     assert judge(records, stage, sources) == (3, "the targets stopped improving")
-
-
-def test_a_loss_that_is_not_finite_stops_the_run_before_it_is_saved(tiny_config, tmp_path):
-    with pytest.raises(iptx_jax.UserError, match=r"not finite.*stage1\.learning_rate"):
-        iptx_jax.run(tmp_path, tiny_config(stage1={"learning_rate": 1e38}))
-    assert not list(tmp_path.glob("steps/stage1-*/checkpoints/[0-9]*"))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("stage2", "message"), [(1, "checkpoint could not be saved"), (0, "model could not be written")]
-)
-def test_e7_a_write_that_fails_ends_in_a_clear_message_and_loses_nothing(tiny_config, tmp_path, stage2, message):
-    config = write_config(tmp_path / "config.py", tiny_config(stage2={"steps": stage2}))
-    arguments = ["run", "--workdir", str(tmp_path / "run"), "--config", str(config)]
-    # Stage 1's files are smaller than this, and the whole model's are larger.
-    limited = ["bash", "-c", 'ulimit -f 100 && exec "$@"', "bash", *builders.command(*arguments)]
-    environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "0"}
-    iptx_jax.run(tmp_path / "run", tiny_config(stage1={"steps": 0}, stage2={"steps": 0}))
-    done = subprocess.run(limited, capture_output=True, text=True, env=environment)
-    assert done.returncode == 1
-    assert message in done.stderr.splitlines()[-1]
-    assert list(tmp_path.glob("run/steps/stage1-*/checkpoints/6"))
-    assert main(arguments) == 0
-
-
-def test_a_folder_in_use_or_with_other_peoples_files_is_refused(tiny_config, tiny_model, tmp_path):
-    with filelock.FileLock(tmp_path / ".lock"), pytest.raises(iptx_jax.UserError, match="another run"):
-        iptx_jax.run(tmp_path, tiny_config())
-    (tmp_path / "model").mkdir()
-    with pytest.raises(iptx_jax.UserError, match="not a work folder"):
-        iptx_jax.run(tmp_path, tiny_config())
-    with pytest.raises(iptx_jax.UserError, match="base model's folder"):
-        iptx_jax.run(tiny_model / "run", tiny_config())
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "mistral", "lfm2"])

@@ -3,6 +3,7 @@ import random
 import pytest
 
 import iptx_jax
+from iptx_jax.corpus.term_lists import read_terms
 from iptx_jax.hub import model_folder
 from iptx_jax.tokenizer.folder import Tokenizer
 from iptx_jax.tokenizer.vocabulary import read_vocabulary
@@ -79,3 +80,39 @@ def test_terms_come_first_and_a_corpus_fills_the_rest_of_the_budget(small_tokeni
 def test_a_file_that_is_no_term_list_is_refused(small_tokenizer, tmp_path, text, message):
     with pytest.raises(iptx_jax.UserError, match=message):
         add(small_tokenizer, tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Zorvex\nđem\n",
+        '"Zorvex";;\r\n;;\r\nđem;;',
+        "\ufeffTerm\r\nZorvex\r\n\r\nđem",
+        'Our glossary\n\nID;TERM;Meaning\n1;Zorvex;"a drug; new"\n;;\n2;đem;to bring\n',
+        "terms\tcount\nZorvex\t3\nđem\t1\n",
+    ],
+)
+def test_a_spreadsheet_of_terms_gives_the_plain_lists_result(small_tokenizer, tmp_path, text):
+    (path := tmp_path / "mes termes é.CSV").write_text(text, newline="")
+    expansion = iptx_jax.extend(small_tokenizer, tmp_path / "sheet", terms=str(path))
+    assert expansion == add(small_tokenizer, tmp_path, "Zorvex\nđem")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "Word;Meaning\nZorvex;a drug", "line 1: has several cells"),
+        ("a.json", '["Zorvex"]', "is JSON"),
+        ("a.txt", "a\n" * 200_001, "line 200001: over 200,000 terms"),
+    ],
+    ids=["no header", "json", "too many"],
+)
+def test_an_ambiguous_or_huge_term_list_is_refused(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(iptx_jax.UserError, match=message):
+        read_terms(str(tmp_path / name))
+
+
+def test_a_list_may_have_the_word_term_in_it(tmp_path):
+    (tmp_path / "a.csv").write_text("lease\nlien\nterm\ntort\n")
+    assert read_terms(str(tmp_path / "a.csv")) == ["lease", "lien", "term", "tort"]

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
+from pathlib import Path
 
 import fsspec
 import jax
@@ -13,6 +14,7 @@ import numpy as np
 from iptx_jax.console import track
 from iptx_jax.corpus.conversation import Conversation
 from iptx_jax.corpus.sources import Source
+from iptx_jax.errors import UserError
 from iptx_jax.hosts import wait_for
 from iptx_jax.storage import AnyPath, is_remote, read_versioned, write_bytes, write_json
 from iptx_jax.tokenizer.folder import Tokenizer
@@ -28,7 +30,9 @@ _ID = np.dtype("<i4")
 
 
 @lru_cache(maxsize=512)  # Each map holds a file open.
-def _mapped(path: str) -> np.ndarray:
+def _mapped(path: str, length: int) -> np.ndarray:
+    if Path(path).stat().st_size != length * _ID.itemsize:
+        raise UserError(f"{path} is cut off or damaged; delete its folder and repeat the command")
     return np.asarray(np.memmap(path, _ID, "r"))
 
 
@@ -46,7 +50,7 @@ class TokenCache:
     def _slice(self, shard: int, start: int, stop: int) -> np.ndarray:
         path = self._shards[shard]
         if not self.remote:
-            return _mapped(path)[start:stop]
+            return _mapped(path, self._starts[shard + 1] - self._starts[shard])[start:stop]
         files, name = fsspec.url_to_fs(path)
         return np.frombuffer(files.cat_file(name, start * _ID.itemsize, stop * _ID.itemsize), _ID)
 

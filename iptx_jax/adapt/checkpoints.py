@@ -1,5 +1,6 @@
 """A stage's Orbax checkpoints. Frozen weights are not in them: they come from the base again."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import TracebackType
@@ -9,10 +10,14 @@ import jax
 from orbax.checkpoint import v1 as ocp
 
 from iptx_jax.errors import UserError
-from iptx_jax.storage import AnyPath, check_version
+from iptx_jax.hosts import is_first_host
+from iptx_jax.storage import FREE_SPACE, AnyPath, check_version
 
 FORMAT_VERSION = 1
 _KEPT = 2
+
+# Orbax logs a thousand lines of tracebacks for a failed save, and then raises the same error.
+logging.getLogger("absl").addFilter(lambda record: "orbax" not in record.pathname or record.levelno != logging.ERROR)
 
 
 def _by_name(tree: Any) -> dict[str, Any]:
@@ -26,12 +31,16 @@ class Checkpoints:
 
     def __init__(self, folder: AnyPath) -> None:
         self._folder = folder
-        self._orbax = ocp.training.Checkpointer(
-            folder,
-            preservation_policy=ocp.training.preservation_policies.LatestN(_KEPT),
-            custom_metadata={"format_version": FORMAT_VERSION},
-            cleanup_tmp_directories=True,
-        )
+        if is_first_host() and not any(folder.glob("[0-9]*")):
+            # Orbax writes this once and in place, so a kill or a full disk may have left half of it.
+            (folder / "metadata").rmtree(missing_ok=True)
+        with self._saving():
+            self._orbax = ocp.training.Checkpointer(
+                folder,
+                preservation_policy=ocp.training.preservation_policies.LatestN(_KEPT),
+                custom_metadata={"format_version": FORMAT_VERSION},
+                cleanup_tmp_directories=True,
+            )
 
     def __enter__(self) -> "Checkpoints":
         return self
@@ -47,10 +56,8 @@ class Checkpoints:
         try:
             yield
         except Exception as error:  # Orbax and TensorStore raise many types for a failed write.
-            cause = str(error).partition(" [")[0][-200:]  # TensorStore appends its whole spec in brackets.
-            raise UserError(
-                f"a checkpoint could not be saved in {self._folder} ({cause}); free some space and repeat the command"
-            ) from error
+            cause = str(error).partition(" [")[0].rpartition(": ")[2]  # TensorStore wraps it in paths and its spec.
+            raise UserError(f"a checkpoint could not be saved in {self._folder} ({cause}); {FREE_SPACE}") from error
 
     @property
     def latest(self) -> int | None:

@@ -3,13 +3,15 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from iptx_jax.adapt.cache import BOUNDARY, TokenCache
+from iptx_jax.adapt.ngrams import usage_features
 from iptx_jax.adapt.teacher import Teacher
 from iptx_jax.corpus.sources import Source
+from iptx_jax.models.table import Table
 from iptx_jax.settings import Stage
 
 _SAMPLED_TOKENS = 2**23  # Of all targets together.
@@ -24,6 +26,7 @@ class Corpus:
     caches: Sequence[TokenCache]
     start_id: int
     end_id: int
+    _features: dict[bytes, np.ndarray] = field(default_factory=dict, init=False)
 
     def shares(self, keep_share: float) -> list[float]:
         """Of tokens. Kept text has `keep_share` in all, and within each kind the weights divide it."""
@@ -49,6 +52,12 @@ class Corpus:
     @functools.cached_property
     def teachers(self) -> dict[int, Teacher]:
         return {index: Teacher(sample, self.start_id, self.end_id) for index, sample in self.samples.items()}
+
+    def features(self, table: Table) -> np.ndarray:
+        """Of how each new row's token is used. They take seconds, and both stages want them."""
+        if (key := (ids := table.new_ids()).tobytes()) not in self._features:
+            self._features[key] = usage_features(list(self.samples.values()), ids, table.size)
+        return self._features[key]
 
     def as_inputs(self, cached: np.ndarray) -> np.ndarray:
         return np.where(cached == BOUNDARY, self.start_id, np.where(cached < 0, BOUNDARY - 1 - cached, cached))

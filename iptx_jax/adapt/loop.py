@@ -12,12 +12,11 @@ from iptx_jax.adapt.checkpoints import Checkpoints
 from iptx_jax.adapt.corpus import Corpus
 from iptx_jax.adapt.meter import Meter
 from iptx_jax.adapt.metrics import MetricsLog
-from iptx_jax.adapt.ngrams import usage_features
-from iptx_jax.adapt.step import Arrays, Guide, State, Trainer
+from iptx_jax.adapt.step import Arrays, Guide, State, Trainer, is_finite
 from iptx_jax.adapt.stopping import EarlyStopping
 from iptx_jax.adapt.teacher import Lesson
 from iptx_jax.console import say, track
-from iptx_jax.errors import Preempted
+from iptx_jax.errors import Diverged, Preempted
 from iptx_jax.hosts import preemption_watch
 from iptx_jax.models.cost import peak_flops, training_flops
 from iptx_jax.models.decoder import Decoder
@@ -44,9 +43,8 @@ def stage_steps(model: Decoder, name: str, settings: RunSettings, corpus: Corpus
 
 
 def _guide(model: Decoder, stage: Stage, corpus: Corpus) -> Guide:
-    table, shared = model.embedding, stage.row_updates == "shared"
     return Guide(
-        usage_features(list(corpus.samples.values()), table.new_ids(), table.size) if shared else None,
+        corpus.features(model.embedding) if stage.row_updates == "shared" else None,
         np.array([teacher.loss for teacher in corpus.teachers.values()], np.float32) if stage.soft_targets else None,
     )
 
@@ -128,7 +126,9 @@ class StageRun:
                     stop = stopping.validate(step, state.trained)
                     meter.restart_clock()
                 if leaving or last or stop or step % self.settings.checkpoint_every == 0:
-                    meter.catch_up()  # It raises on a loss that is not finite, before that is saved.
+                    meter.catch_up()
+                    if not is_finite(state):  # A step's loss is from before its update.
+                        raise Diverged(self.name, step)
                     log.flush()
                     release_freed_memory()
                     checkpoints.save(step, {"state": state, "best": stopping.best})

@@ -6,7 +6,7 @@ from typing import Any
 
 from iptx_jax.adapt.batches import Mixture
 from iptx_jax.adapt.metrics import MetricsLog
-from iptx_jax.errors import UserError
+from iptx_jax.errors import Diverged
 from iptx_jax.storage import Json
 
 
@@ -31,10 +31,10 @@ class Meter:
     def catch_up(self) -> None:
         if self._pending is None:
             return
-        (step, arrays), self._pending, stage = self._pending, None, self._log.stage
+        (step, arrays), self._pending = self._pending, None
         figures = {key: float(value) for key, value in arrays.items()}
         if not all(map(math.isfinite, figures.values())):
-            raise UserError(f"the loss is not finite at {stage} step {step}; lower {stage}.learning_rate")
+            raise Diverged(self._log.stage, step)
         seconds, tokens = time.perf_counter() - self._clock, self._mixture.tokens_by_source(step - 1)
         self._clock += seconds
         speed = sum(tokens.values()) / seconds

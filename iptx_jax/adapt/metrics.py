@@ -12,7 +12,7 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
 
 from iptx_jax.hosts import is_first_host
-from iptx_jax.storage import AnyPath, Json, is_remote, write_bytes
+from iptx_jax.storage import AnyPath, Json, is_remote, write_bytes, writing
 
 FILE_NAME = "metrics.jsonl"
 FORMAT_VERSION = 1
@@ -45,8 +45,11 @@ class MetricsLog:
     def add(self, step: int, **figures: Any) -> None:
         record = {"format_version": FORMAT_VERSION, "stage": self.stage, "step": step, **figures}
         self.records.append(record)
-        if not is_first_host():
-            return
+        if is_first_host():
+            with writing(self._path):
+                self._append(record)
+
+    def _append(self, record: Json) -> None:
         if self._events is None:
             self._events = EventsWriter(str(self._events_folder / "events"))
             self.flush()
@@ -54,7 +57,7 @@ class MetricsLog:
             with self._path.open("ab") as file:
                 file.write(as_json_lines([record]))
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in _scalars(record)]
-        self._events.write_event(Event(wall_time=time.time(), step=step, summary=Summary(value=values)))
+        self._events.write_event(Event(wall_time=time.time(), step=record["step"], summary=Summary(value=values)))
 
     def flush(self) -> None:
         """Call before saving a checkpoint, so that the log reaches as far. An object store cannot append."""

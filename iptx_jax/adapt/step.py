@@ -48,6 +48,11 @@ class Measured(NamedTuple):
     progress: Any = None  # For soft targets.
 
 
+@jax.jit
+def is_finite(state: State) -> jax.Array:
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(state)]).all()
+
+
 class Trainer:
     """Only what the mask picks is differentiated, has moments, or is written to. `model` may be abstract."""
 

@@ -5,14 +5,14 @@ import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from iptx_jax.corpus.text import MAX_LINE_CHARS, find_column, fold, read_lines
+from iptx_jax.corpus.text import MAX_CHARACTERS, find_column, fold, read_lines
 from iptx_jax.errors import UserError
 
 _HEADER_SEARCH_LINES = 50
 _NO_DELIMITER = "\x1f"
 
 
-def _find_header(lines: list[str], column: str, path: Path) -> tuple[int, str]:
+def _find_header(lines: list[str], column: str) -> tuple[int, str] | None:
     """The header's line index and delimiter: titles may stand above it, and the separator varies by locale."""
     alone = None
     for index, line in enumerate(lines):
@@ -25,12 +25,14 @@ def _find_header(lines: list[str], column: str, path: Path) -> tuple[int, str]:
         # A lone name is the header of a one-column file, unless it is a title just above the real header.
         if alone is not None and index > alone and line.strip():
             break
-    if alone is None:
-        raise UserError(
-            f"{path}: no column '{column}' in the first {len(lines)} lines, which start "
-            f"{lines[0].strip()[:60]!r}; name the right one with --column"
-        )
-    return alone, _NO_DELIMITER
+    return None if alone is None else (alone, _NO_DELIMITER)
+
+
+def has_column(path: Path, column: str) -> bool:
+    """For a file that need have no header. Below more than a title, a lone name is taken for a value."""
+    head = [line for line in itertools.islice(read_lines(path), _HEADER_SEARCH_LINES) if line.strip()]
+    found = _find_header(head, column)
+    return found is not None and (found[0] <= 1 or found[1] != _NO_DELIMITER)
 
 
 class _Rows:
@@ -68,11 +70,16 @@ def _unquote(cell: str) -> str:
 
 
 def read_delimited(path: Path, column: str) -> Iterator[str]:
-    csv.field_size_limit(MAX_LINE_CHARS)
+    csv.field_size_limit(MAX_CHARACTERS)
     lines = read_lines(path)
     if not (head := list(itertools.islice(lines, _HEADER_SEARCH_LINES))):
         return
-    skipped, delimiter = _find_header(head, column, path)
+    if not (found := _find_header(head, column)):
+        raise UserError(
+            f"{path}: no column '{column}' in the first {len(head)} lines, which start "
+            f"{head[0].strip()[:60]!r}; name the right one with --column"
+        )
+    skipped, delimiter = found
     table = _Rows(itertools.chain(head[skipped:], lines), delimiter)
     try:
         header = next(rows := iter(table))

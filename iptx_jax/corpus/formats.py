@@ -37,7 +37,7 @@ def read_records(path: Path, form: str) -> Iterator[tuple[Json, str]]:
         where = f"{path}, line {number}"
         try:
             record = json.loads(line)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise UserError(f"{where}: broken JSON ({error.args[0]}); write one object a line") from error
         if not isinstance(record, dict):
             raise UserError(f"{where}: not a JSON object; write one {form} a line")
@@ -55,9 +55,10 @@ def _read_parquet(path: Path, column: str) -> Iterator[str]:
     try:
         with parquet.ParquetFile(path) as file:
             name = find_column(file.schema_arrow.names, column, path)
-            for batch in file.iter_batches(batch_size=1024, columns=[name]):
-                yield from (as_text(value, path) for value in batch.column(0).to_pylist())
-    except pa.ArrowInvalid as error:
+            batches = file.iter_batches(batch_size=1024, columns=[name])
+            values = (value for batch in batches for value in batch.column(0).to_pylist())
+            yield from (as_text(value, f"{path}, row {row}") for row, value in enumerate(values, start=1))
+    except (pa.ArrowInvalid, OSError, UnicodeDecodeError) as error:
         raise UserError(f"{path}: not a whole Parquet file ({error}); get it again") from error
 
 

@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import math
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -26,6 +27,11 @@ def document_hash(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.strip().encode()).digest()[:8])
 
 
+def copy_hash(text: str) -> int:
+    """The same for copies that differ only in spacing, line ends or Unicode form."""
+    return document_hash(unicodedata.normalize("NFC", " ".join(text.split())))
+
+
 @dataclass(frozen=True)
 class Source:
     name: str
@@ -34,13 +40,13 @@ class Source:
     column: str = "text"
     weight: float = 1.0
     kept: bool = False  # Text to stay good at, not to get better at.
-    excluded: frozenset[int] = frozenset()  # Hashes of documents to pass over.
+    excluded: frozenset[int] = frozenset()  # The `copy_hash` of each document to pass over.
 
     def documents(self) -> Iterator[str]:
         streams = (formats.read_file(path, self.column) for path in self.files)
         for stream in streams if self.files else [tfds.read_dataset(self.location, self.column)]:
             for text in stream:
-                if text.strip() and not (self.excluded and document_hash(text) in self.excluded):
+                if text.strip() and not (self.excluded and copy_hash(text) in self.excluded):
                     yield text
 
     def batches(self, characters: int) -> Iterator[list[str]]:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from iptx_jax.corpus import conversation
 from iptx_jax.errors import UserError
 
-MAX_LINE_CHARS = 64 * 2**20
+MAX_CHARACTERS = 64 * 2**20  # Of a line, and of a document.
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 
 
@@ -21,10 +21,10 @@ def read_lines(path: Path) -> Iterator[str]:
     # Bad bytes become surrogates here, so that the check below can name their line.
     with io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape") as file:
         try:
-            while line := file.readline(MAX_LINE_CHARS + 1):
+            while line := file.readline(MAX_CHARACTERS + 1):
                 number += 1
-                if len(line) > MAX_LINE_CHARS:
-                    raise UserError(f"{path}, line {number}: over {MAX_LINE_CHARS:,} characters; split it up")
+                if len(line) > MAX_CHARACTERS:
+                    raise UserError(f"{path}, line {number}: over {MAX_CHARACTERS:,} characters; split it up")
                 if "\0" in line or not _is_unicode(line):
                     raise UserError(f"{path}, line {number}: not UTF-8, or has a NUL; save the file as UTF-8 text")
                 yield line
@@ -65,6 +65,8 @@ def as_text(value: Any, where: object, tools: Any = None) -> str:
         value = value.decode(errors="surrogateescape")
     if not isinstance(value, str):
         raise UserError(f"{where}: expected text, found {type(value).__name__}; name a text column with --column")
+    if len(value) > MAX_CHARACTERS:
+        raise UserError(f"{where}: over {MAX_CHARACTERS:,} characters; split it up")
     if not _is_unicode(value):
         raise UserError(f"{where}: the text is not valid Unicode; mend or remove it")
     return value

@@ -16,8 +16,9 @@ from iptx_jax.export.gguf_model import Tensor
 from iptx_jax.export.gguf_tokenizer import add_tokenizer, check_tokenizer
 from iptx_jax.hub import Location, model_folder
 from iptx_jax.models.loading import Checkpoint
+from iptx_jax.outputs import check_outside
 from iptx_jax.settings import GGUF_TYPES, check_choice
-from iptx_jax.storage import atomic_file, check_outside
+from iptx_jax.storage import atomic_file
 from iptx_jax.tokenizer import expansion
 from iptx_jax.tokenizer.folder import Tokenizer
 

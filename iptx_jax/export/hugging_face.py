@@ -17,7 +17,7 @@ from iptx_jax.models.families import read_config
 from iptx_jax.models.layers import Buffer
 from iptx_jax.models.loading import abstract_model
 from iptx_jax.models.names import place
-from iptx_jax.storage import read_json, write_json
+from iptx_jax.storage import FREE_SPACE, read_json, write_json
 from iptx_jax.tokenizer.folder import TOKENIZER_FILES, copy_files
 
 SHARD_BYTES = 2 * 10**9
@@ -54,7 +54,7 @@ def _write_weights(tensors: Iterator[tuple[str, np.ndarray]], out: Path) -> None
         try:
             save_file(pending, out / f"{len(shards)}.partial", metadata={"format": "pt"})
         except SafetensorError as error:
-            raise UserError(f"the model could not be written in {out.parent} ({error}); free some space") from error
+            raise UserError(f"the model could not be written in {out.parent} ({error}); {FREE_SPACE}") from error
         shards.append(list(pending))
         pending.clear()
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from iptx_jax import workdir as work
 from iptx_jax.console import say
-from iptx_jax.errors import Preempted, UserError
-from iptx_jax.hosts import is_first_host
+from iptx_jax.errors import Diverged, Preempted, UserError
+from iptx_jax.hosts import has_other_hosts, is_first_host
 from iptx_jax.inputs import Inputs
 from iptx_jax.migration import folder_settings
 from iptx_jax.pipeline import run_in
@@ -65,6 +65,8 @@ def attempt_job(job: Job, folder: AnyPath, steps: AnyPath, measure: Measure | No
     except Preempted:
         raise
     except Exception as caught:  # Whatever went wrong, the other arms may be fine.
+        if has_other_hosts() and not isinstance(caught, Diverged):
+            raise  # They may not have failed, and would wait for this host for ever.
         error = " ".join((str(caught) if isinstance(caught, UserError) else repr(caught)).splitlines())
         say(f"{job.arm} failed: {error}")
     if is_first_host():

@@ -3,11 +3,10 @@
 import gc
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import filelock
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
@@ -19,12 +18,14 @@ from iptx_jax.hosts import is_first_host
 from iptx_jax.hub import Location
 from iptx_jax.inputs import Inputs
 from iptx_jax.models.layout import release_freed_memory
-from iptx_jax.storage import AnyPath, Json, check_outside, is_remote, write_json
+from iptx_jax.outputs import check_outside
+from iptx_jax.storage import AnyPath, Json, is_remote, write_json
 from iptx_jax.sweeps.arms import Job, SweepFile, select_jobs
 from iptx_jax.sweeps.outcomes import attempt_job, stored_outcome
 from iptx_jax.sweeps.table import FILES, tabulate, write_table
 
 _MARKER = "sweep.json"
+_TABLE_LOCK = ".table.lock"  # The jobs of an array may end together.
 
 
 @contextmanager
@@ -84,7 +85,7 @@ def sweep(
         say(f"{arm} cannot run: {error}")
     if is_first_host():
         root.mkdir(parents=True, exist_ok=True)
-        with _table_lock(root):
+        with work.in_turn(root / _TABLE_LOCK):
             write_json(root / _MARKER, {"format_version": work.FORMAT_VERSION})
     outcomes = {}
     with _sharing_compiled_programs():
@@ -93,15 +94,10 @@ def sweep(
             outcomes[job.folder] = attempt_job(job, root / job.folder, steps, source.measure)
             gc.collect()
             release_freed_memory()
-    with _table_lock(root):
+    with work.in_turn(root / _TABLE_LOCK):
         everything = [(job, outcomes.get(job.folder) or stored_outcome(job, root / job.folder)) for job in jobs]
         table, runs = tabulate(Path(file).stem, everything)
         if is_first_host():
             write_table(root, table, runs)
     failed = dict.fromkeys(job.arm for job in chosen if outcomes[job.folder].error)
     return table | {"failed_now": list(failed)}
-
-
-def _table_lock(root: AnyPath) -> Any:
-    """The jobs of an array may end together."""
-    return filelock.FileLock(root / ".table.lock") if is_first_host() and not is_remote(root) else nullcontext()

@@ -11,8 +11,8 @@ import numpy as np
 from iptx_jax.corpus.sources import Locations, Source, open_sources
 from iptx_jax.errors import UserError
 from iptx_jax.hub import Location, model_folder
+from iptx_jax.outputs import output_folder
 from iptx_jax.settings import TokenizerSettings
-from iptx_jax.storage import atomic_folder, check_outside, check_replaceable
 from iptx_jax.tokenizer import llama_cpp, pruning
 from iptx_jax.tokenizer.counting import Shelf, WordCounter
 from iptx_jax.tokenizer.encoding import WordEncoder
@@ -37,16 +37,14 @@ def extend(
 
     `data` and `keep` map names to paths. `settings` are the fields of `TokenizerSettings`.
     """
-    checked, out = TokenizerSettings(**settings), Path(out).expanduser()
+    checked = TokenizerSettings(**settings)
     if not data and not checked.terms:
         raise UserError("nothing to learn from; give --data NAME=PATH or --terms FILE")
     sources = open_sources(data or {}, keep, weights, columns)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(WordCounter(sources, checked).start_workers)
         base = model_folder(model)
-    check_outside(out, base)
-    check_replaceable(out, FILE_NAME, TOKENIZER_FILES)
-    with atomic_folder(out) as partial:
+    with output_folder(Path(out), base, FILE_NAME, TOKENIZER_FILES) as partial:
         return write_extension(str(model), base, sources, checked, partial)
 
 

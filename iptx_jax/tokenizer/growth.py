@@ -7,6 +7,7 @@ from pathlib import Path
 
 from iptx_jax.console import say
 from iptx_jax.corpus.sources import Source
+from iptx_jax.corpus.term_lists import read_terms
 from iptx_jax.settings import TokenizerSettings
 from iptx_jax.tokenizer import learning, llama_cpp, rules, terms
 from iptx_jax.tokenizer.counting import Shelf, WordCounter
@@ -31,7 +32,7 @@ class Growth:
     ) -> None:
         self.base, self.settings = read_vocabulary(folder), settings
         self.base_splitter = Splitter(self.base)
-        listed = terms.read_terms(settings.terms) if settings.terms else []
+        listed = read_terms(settings.terms) if settings.terms else []
         self.notes: list[str] = []
         self.terms: list[terms.TermStatus] = []
         self._counter = WordCounter(sources, settings, shelf)

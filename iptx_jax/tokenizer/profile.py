@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from iptx_jax.corpus.sources import Locations, open_sources
+from iptx_jax.corpus.sources import Locations, Source, open_sources
 from iptx_jax.hub import Location, model_folder
+from iptx_jax.outputs import output_folder
 from iptx_jax.settings import LARGEST_PROFILE_SIZE, TokenizerSettings
-from iptx_jax.storage import atomic_folder, check_outside, check_replaceable, write_json
+from iptx_jax.storage import write_json
 from iptx_jax.tokenizer import rules
 from iptx_jax.tokenizer.advice import Advice, CurvePoint, advise, trace_curve
 from iptx_jax.tokenizer.counting import Counts, Scan
@@ -115,14 +116,18 @@ def profile(
     settings.setdefault("new_tokens", LARGEST_PROFILE_SIZE)
     checked = TokenizerSettings(**settings)
     sources, base = open_sources(data, keep, weights, columns), model_folder(model)
-    if out is not None:
-        out = Path(out).expanduser()
-        check_outside(out, base)
-        check_replaceable(out, _FILES[0], _FILES)
-    growth = Growth(base, sources, checked)
+    if out is None:
+        return _profile(base, sources, checked)
+    with output_folder(Path(out), base, _FILES[0], _FILES) as partial:
+        _write(result := _profile(base, sources, checked), partial)
+    return result
+
+
+def _profile(base: Path, sources: list[Source], settings: TokenizerSettings) -> Profile:
+    growth = Growth(base, sources, settings)
     tokens = growth.base_tokens()
     curve = trace_curve(growth, tokens, base)
-    result = Profile(
+    return Profile(
         split=growth.split.rule,
         split_reason=growth.split.reason,
         sources={
@@ -132,16 +137,12 @@ def profile(
         curve=curve,
         advice=advise(curve, [source for source in sources if not source.kept]),
     )
-    if out is not None:
-        _write(result, out)
-    return result
 
 
 def _write(result: Profile, out: Path) -> None:
     from iptx_jax.tokenizer.plot import plot_curve  # Slow to import.
 
     words = dict.fromkeys(word.word for source in result.sources.values() for word in source.fragmented)
-    with atomic_folder(out) as partial:
-        write_json(partial / "profile.json", {"format_version": FORMAT_VERSION, **vars(result)})
-        (partial / "terms.txt").write_text("".join(f"{word}\n" for word in words), encoding="utf-8")
-        plot_curve(result.curve, result.advice, partial / "curve.png")
+    write_json(out / "profile.json", {"format_version": FORMAT_VERSION, **vars(result)})
+    (out / "terms.txt").write_text("".join(f"{word}\n" for word in words), encoding="utf-8")
+    plot_curve(result.curve, result.advice, out / "curve.png")

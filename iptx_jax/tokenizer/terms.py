@@ -2,18 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from iptx_jax.corpus.text import read_lines
-from iptx_jax.errors import UserError
 from iptx_jax.tokenizer.encoding import WordEncoder
 from iptx_jax.tokenizer.splitting import Splitter
 from iptx_jax.tokenizer.vocabulary import Vocabulary
-
-MAX_TERM_CHARACTERS = 200
 
 
 @dataclass(frozen=True)
@@ -21,24 +16,6 @@ class TermStatus:
     term: str
     status: str  # added, known, duplicate or cut
     reason: str = ""
-
-
-def read_terms(location: str) -> list[str]:
-    path = Path(location).expanduser()
-    if not path.is_file():
-        raise UserError(f"no terms file at '{location}'; check the path")
-    terms = []
-    for number, line in enumerate(read_lines(path), start=1):
-        term = line.strip()
-        if len(term) > MAX_TERM_CHARACTERS or "\t" in term:
-            raise UserError(
-                f"{path}, line {number}: has a tab or over {MAX_TERM_CHARACTERS} characters; write one term a line"
-            )
-        if term:
-            terms.append(term)
-    if not terms:
-        raise UserError(f"{path} is empty; write one term a line")
-    return terms
 
 
 def _reach(encoder: WordEncoder, word: bytes) -> None:
