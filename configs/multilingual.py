@@ -3,8 +3,8 @@
     iptx run --config configs/multilingual.py --workdir runs/multilingual \\
         --data hi=hi.jsonl --data th=th.jsonl --data vi=vi.jsonl --keep en=en.jsonl
 
-These lengths suit a laptop. With an accelerator, raise them a hundredfold:
-    --config.stage1.tokens=4e6 --config.stage2.tokens=3e7 --config.batch_size=32 --config.seq_len=1024
+This length suits a laptop. With an accelerator, raise it a hundredfold:
+    --config.stage2.tokens=4e7 --config.batch_size=32 --config.seq_len=1024
 """
 
 from ml_collections import ConfigDict
@@ -16,6 +16,5 @@ def get_config() -> ConfigDict:
     config = default_config()
     config.model = "HuggingFaceTB/SmolLM2-135M"
     config.tokenizer.new_tokens = 8192
-    config.stage1.tokens = 40e3
-    config.stage2.tokens = 330e3
+    config.stage2.tokens = 370e3
     return config

@@ -2,7 +2,7 @@
 
     iptx sweep experiments/recovery.py --workdir runs/recovery --data hi=hi.jsonl --keep en=en.jsonl
 
-Every arm has the same tokenizer and reads as many tokens as the default, which takes about as long.
+The arms share a tokenizer. All but `default_shorter` read as many tokens as the default, which takes about as long.
 """
 
 from pathlib import Path
@@ -19,7 +19,15 @@ def in_both_stages(key: str, value: object) -> dict[str, object]:
 
 
 def all_tokens(base: RunSettings) -> float:
-    return base.stage1.tokens + base.stage2.tokens
+    return sum(stage.tokens or 0 for stage in base.stages.values())
+
+
+def lengths(first: float, second: float) -> dict[str, object]:
+    """Each stage's share of the default's tokens."""
+    return {
+        "stage1.tokens": lambda base: first * all_tokens(base),
+        "stage2.tokens": lambda base: second * all_tokens(base),
+    }
 
 
 def report_arm() -> dict[str, object]:
@@ -27,8 +35,7 @@ def report_arm() -> dict[str, object]:
     method = {f"{part}.{key}": value for part in ("init", "stage1", "stage2") for key, value in report[part].items()}
     return {
         **{key: value for key, value in method.items() if not key.endswith(("steps", "passes"))},
-        "stage1.tokens": lambda base: 0.6 * all_tokens(base),
-        "stage2.tokens": lambda base: 0.4 * all_tokens(base),
+        **lengths(0.6, 0.4),
         "stage2.learning_rate": 1.5e-4,  # The best of three; see docs/recovery.md.
     }
 
@@ -37,6 +44,8 @@ SEEDS = [0, 1, 2]
 ARMS = {
     "default": {},
     "report": report_arm(),
+    "default_shorter": lengths(0, 0.4),
+    "two_stages": lengths(0.2, 0.8),
     "no_calibration": {"init.calibrate": False},
     "no_shared_updates": in_both_stages("row_updates", "adamw"),
     "no_soft_targets": in_both_stages("soft_targets", False),

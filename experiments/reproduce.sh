@@ -46,6 +46,16 @@ miniature() {
     domain miniature "${miniature[@]}"
 }
 
+recovery() {  # A tenth of the Hindi, so that the published recipe converges.
+    gzip -dc "$data/corpus/hi.jsonl.gz" | awk 'NR % 10 == 0' > "$runs/hi-tenth.jsonl"
+    local flags=(--model "$runs/miniature/model" --data "hi=$runs/hi-tenth.jsonl" --new-tokens 1024
+        --config.stage2.learning_rate=5e-4 --config.checks.samples=0 --config.checks.cloze_items=0
+        --config.checkpoint_every=1000)
+    sweep converged recovery "${flags[@]}" --config.stage2.tokens=1.2e6 --config.curve_points=7 \
+        --only default report default_shorter
+    sweep parts recovery "${flags[@]}" --config.stage2.tokens=80e3 --config.curve_points=0 --seeds 0
+}
+
 sizes() {
     sweep miniature vocab_size "${miniature[@]}" "${two_languages[@]}"
     sweep untrained-smollm2 vocab_size "${smollm2[@]}" "${hindi[@]}" --data "th=$data/corpus/th.jsonl.gz" --split auto \
@@ -65,4 +75,4 @@ smollm2_domain() {
 }
 
 parts=("${@:2}")
-for part in ${parts[@]:-compression pretrain miniature sizes smollm2 smollm2_domain}; do "$part"; done
+for part in ${parts[@]:-compression pretrain miniature recovery sizes smollm2 smollm2_domain}; do "$part"; done

@@ -83,7 +83,7 @@ def _cost(model: Decoder, stage: Stage, settings: RunSettings) -> Cost:
     flops, batch_tokens = training_flops(model, trained, settings.seq_len), settings.batch_size * settings.seq_len
     if stage.passes is not None and stage.steps is None:
         return Cost(flops, None, None)
-    tokens = count_steps(stage, stage.tokens, batch_tokens) * batch_tokens
+    tokens = count_steps(stage, stage.tokens or 0, batch_tokens) * batch_tokens
     return Cost(flops, tokens, flops * tokens)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
 from iptx_jax.errors import UserError
@@ -18,6 +18,8 @@ DEFAULT_EVAL_LIMIT = 1_000_000
 DEFAULT_GENERATED_TOKENS = 128
 DEFAULT_TIMED_TOKENS = 1000
 GGUF_TYPES = ("F16", "Q8_0", "BF16", "F32")
+
+_TOKENS_ALONE = 40e3
 
 
 def check_range(key: str, value: float, low: float, high: float = math.inf) -> None:
@@ -120,7 +122,7 @@ class Stage:
 
     trains: str
     learning_rate: float
-    tokens: float  # The length, unless `passes` is set; `steps` beats both.
+    tokens: float | None  # The length, unless `passes` is set; `steps` beats both.
     passes: float | None = None
     steps: int | None = None
     new_row_rate: float | None = None
@@ -136,6 +138,10 @@ class Stage:
     validate_every: int = 0
     patience: int = 3
     keep_tolerance: float = 0.02
+
+    @property
+    def is_skipped(self) -> bool:
+        return not next((length for length in (self.steps, self.passes, self.tokens) if length is not None), 0)
 
     @property
     def row_rate(self) -> float:
@@ -200,8 +206,8 @@ class RunSettings(Hardware):
     columns: dict[str, str] = field(default_factory=dict)
     tokenizer: TokenizerSettings = TokenizerSettings()
     init: Init = Init()
-    stage1: Stage = Stage("new_rows", learning_rate=4e-3, tokens=40e3, keep_share=0.1)
-    stage2: Stage = Stage("feed_forward_outputs", learning_rate=5e-5, tokens=330e3, new_row_rate=2e-3)
+    stage1: Stage = Stage("new_rows", learning_rate=4e-3, tokens=None, keep_share=0.1)
+    stage2: Stage = Stage("feed_forward_outputs", learning_rate=5e-5, tokens=370e3, new_row_rate=2e-3)
     batch_size: int = 4
     seq_len: int = 256
     seed: int = 0
@@ -223,4 +229,6 @@ class RunSettings(Hardware):
 
     @property
     def stages(self) -> dict[str, Stage]:
-        return {"stage1": self.stage1, "stage2": self.stage2}
+        """Stage 2 trains the new rows too, and sooner without a stage 1. So that needs a length, unless it is alone."""
+        alone = self.stage1.tokens is None and self.stage2.is_skipped
+        return {"stage1": replace(self.stage1, tokens=_TOKENS_ALONE) if alone else self.stage1, "stage2": self.stage2}

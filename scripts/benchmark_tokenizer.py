@@ -11,17 +11,14 @@ import gzip
 import json
 import random
 import statistics
-import subprocess
 import sys
 import sysconfig
 import tempfile
-import time
 import timeit
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
+from timing import iptx, run
 from tokenizers import Tokenizer
 
 from iptx_jax.corpus.sources import open_sources
@@ -42,21 +39,8 @@ tokenizer.train_from_iterator((json.loads(line)["text"] for file in files for li
 """
 
 
-def run(command: list[object], watch_memory: bool = False) -> tuple[float, float]:
-    """Seconds, and the peak gigabytes of the process and its workers together."""
-    started, peak = time.perf_counter(), 0
-    with psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        while watch_memory and process.poll() is None:
-            with suppress(psutil.Error):
-                peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children(recursive=True)]))
-            time.sleep(0.1)
-        if process.wait():
-            raise SystemExit(f"failed: {command}")
-    return time.perf_counter() - started, peak / 1e9
-
-
 def extend(out: Path, *flags: object) -> list[object]:
-    return [sys.executable, "-m", "iptx_jax", "extend", "--model", MODEL, "--out", out, *flags]
+    return iptx("extend", "--model", MODEL, "--out", out, *flags)
 
 
 def job(corpus: Path, split: str) -> list[object]:

@@ -1,6 +1,7 @@
 """The files in experiments/, and the miniature that they screen on."""
 
 import csv
+import gzip
 from pathlib import Path
 
 import pytest
@@ -58,16 +59,33 @@ def test_the_recovery_arms_read_as_much_and_the_baseline_is_the_plain_recipe(tin
     assert [line["stage"] for line in report] == ["stage1"] * 3 + ["stage2"] * 2
 
 
-def test_compression_counts_each_language_by_size_and_rule(small_tokenizer, corpus, tmp_path):
+@pytest.fixture
+def data_folder(corpus, tmp_path):
     for part in ("corpus", "parallel"):
         (tmp_path / part).mkdir()
     for name in ("en", "hi"):
-        (tmp_path / f"corpus/{name}.jsonl").write_bytes(corpus[name].read_bytes())
+        (tmp_path / f"corpus/{name}.jsonl.gz").write_bytes(gzip.compress(corpus[name].read_bytes()))
         (tmp_path / f"parallel/{name}.txt").write_text("\n".join(prose.documents(name, seed=1)), encoding="utf-8")
+    return tmp_path
+
+
+def test_compression_counts_each_language_by_size_and_rule(small_tokenizer, data_folder, tmp_path):
     flags = ["--model", small_tokenizer, "--new-tokens", "20", "300", "--out", tmp_path]
-    builders.script("experiments/compression.py", tmp_path, *flags)
+    builders.script("experiments/compression.py", data_folder, *flags)
     rows = csv.DictReader((tmp_path / "results.csv").read_text().splitlines())
     saved = {(x["language"], x["split"], x["new_tokens"]): float(x["times_fewer_tokens"]) for x in rows}
     assert saved["hi", "auto", "300"] > saved["hi", "keep", "300"] > saved["hi", "keep", "20"] > 1
     assert saved["en", "auto", "300"] == 1
     assert (tmp_path / "results.png").exists()
+
+
+@pytest.mark.slow
+def test_the_race_scores_both_recipes_on_the_same_text(data_folder):
+    short = [f"--config.{key}={value}" for key, value in QUICK.items() if key != "eval_bytes"]
+    model = builders.write_model(data_folder / "base", max_position_embeddings=256)
+    builders.script("experiments/race.py", data_folder, "hi:1024", "--model", model, "--out", data_folder, *short)
+    default, report = csv.DictReader((data_folder / "results.csv").read_text().splitlines())
+    assert (default["tokens"], report["tokens"]) == ("1024", "512")
+    assert float(default["held_out"]) < float(report["held_out"])
+    assert len({path.read_bytes() for path in data_folder.glob("*-hi*/model/tokenizer.json")}) == 1
+    assert (data_folder / "results.png").exists()

@@ -1,6 +1,7 @@
 """Calibration, shared updates and soft targets."""
 
 from collections import Counter
+from dataclasses import asdict
 
 import jax
 import numpy as np
@@ -12,6 +13,7 @@ from iptx_jax.adapt.ngrams import NgramModel, usage_features
 from iptx_jax.adapt.rows import add_rows
 from iptx_jax.adapt.step import Trainer
 from iptx_jax.adapt.teacher import Lesson, Progress
+from iptx_jax.config import resolve
 from iptx_jax.export import hugging_face
 from iptx_jax.settings import PLAIN_STAGE, Stage
 from iptx_jax.tokenizer.folder import Tokenizer
@@ -71,7 +73,7 @@ def test_a_row_without_a_gradient_follows_its_like_and_steps_suit_the_table():
 
 def test_a_teacher_has_less_say_as_the_model_catches_up():
     progress = Progress(np.array([60.0, 40, 30, 0]), np.array([10.0, 10, 10, 0]))
-    np.testing.assert_allclose(progress.soft_shares(np.full(4, 4.0)), [1, 0.3, 0, 0], atol=1e-6)
+    np.testing.assert_allclose(progress.soft_shares(np.full(4, 4.0), True), [1, 0.3, 0, 0], atol=1e-6)
 
 
 @pytest.mark.parametrize("family", ["llama", "llama-untied"])
@@ -156,3 +158,25 @@ def test_a_handful_of_short_documents_and_one_new_token_train(tiny_config, tmp_p
     results = iptx_jax.run(tmp_path / "run", tiny_config(data={"hi": str(text)}, tokenizer={"new_tokens": 1}))
     assert final(results) < results["sources"]["hi"]["bits_per_byte"]["swap"]
     assert np.isfinite(builders.tensors(tmp_path / "run/model")[EMBEDDING]).all()
+
+
+@pytest.mark.parametrize(
+    ("changes", "steps"),
+    [
+        ({}, {"stage2": 362}),
+        ({"stage2.steps": 0}, {"stage1": 40}),
+        ({"stage1.steps": 5}, {"stage1": 5, "stage2": 362}),
+        ({"stage1.tokens": 0, "stage2.tokens": 0}, {}),
+    ],
+)
+def test_stage_1_runs_if_it_is_given_a_length_or_is_alone(tiny_model, changes, steps):
+    config = asdict(resolve({"model": str(tiny_model)}, changes))
+    assert {name: stage["steps"] for name, stage in iptx_jax.plan(config)["stages"].items()} == steps
+
+
+def test_text_that_repeats_keeps_its_soft_targets_however_well_it_is_learned(tiny_config, tmp_path):
+    text = prose.write_jsonl(tmp_path / "few.jsonl", prose.documents("hi", 5))
+    config = tiny_config(data={"hi": str(text)}, stage1={"steps": 0}, stage2={"steps": 60}, checkpoint_every=99)
+    assert iptx_jax.run(tmp_path / "run", config)["stages"]["stage2"]["passes"]["hi"] > 3
+    shares = [line["soft_share"] for line in builders.metrics(tmp_path / "run")]
+    assert shares[20:] == pytest.approx([0.3] * 40)

@@ -1,6 +1,6 @@
 """What an earlier release stored must open whole. The archives in stored/ are never made again.
 
-Each holds a tiny base and its text, a finished run, the same run killed in stage 2, and a sweep.
+Each holds a tiny base and its text, a finished run, the same run killed in stage 2, and a sweep. Most have a profile.
 """
 
 import tarfile
@@ -11,6 +11,7 @@ import pytest
 
 import iptx_jax
 from iptx_jax.adapt.step import Trainer
+from iptx_jax.tokenizer.expansion import Expansion
 from tests import builders
 
 
@@ -45,3 +46,9 @@ def test_a_killed_run_goes_on_from_its_checkpoint(config):
     assert log.read_text().splitlines()[:2] == before
     for name, tensor in builders.tensors(Path("finished/model")).items():
         np.testing.assert_allclose(builders.tensors(Path("killed/model"))[name], tensor, atol=1e-4)
+
+
+def test_a_stored_model_extends_and_exports_and_a_stored_profile_is_replaced(config):
+    assert Expansion.read(Path("finished/model")).size == 297
+    assert iptx_jax.extend("finished/model", "more", config["data"], new_tokens=3).size == 300
+    assert iptx_jax.profile("base", config["data"], out="profile", new_tokens=9).curve

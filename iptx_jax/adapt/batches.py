@@ -55,7 +55,8 @@ def distribute(rows_of: Callable[[range], Any], shape: tuple[int, int, int], lay
         return jax.make_array_from_callback(whole, sharding, lambda index: shards[spans.index(span(index))])
 
     spans = sorted(set(map(span, sharding.addressable_devices_indices_map(shape).values())))
-    return jax.tree.map(assemble, *(read(*each) for each in spans))
+    # A CPU step whose inputs are still being copied goes to a worker thread; see `layout._reuse_freed_memory`.
+    return jax.block_until_ready(jax.tree.map(assemble, *(read(*each) for each in spans)))
 
 
 class Mixture:

@@ -64,7 +64,7 @@ class Corpus:
 
     def stage_tokens(self, stage: Stage) -> float:
         if stage.passes is None:
-            return stage.tokens
+            return stage.tokens or 0
         sizes = zip(self.sources, self.caches, self.shares(stage.keep_share), strict=True)
         tokens, shares = zip(*((len(cache), share) for source, cache, share in sizes if not source.kept), strict=True)
         return stage.passes * sum(tokens) / (sum(shares) or 1)

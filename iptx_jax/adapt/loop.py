@@ -42,10 +42,15 @@ def stage_steps(model: Decoder, name: str, settings: RunSettings, corpus: Corpus
     return count_steps(stage, corpus.stage_tokens(stage), settings.batch_size * settings.seq_len)
 
 
-def _guide(model: Decoder, stage: Stage, corpus: Corpus) -> Guide:
+def _guide(model: Decoder, stage: Stage, corpus: Corpus, batch_tokens: int) -> Guide:
+    features = corpus.features(model.embedding) if stage.row_updates == "shared" else None
+    if not stage.soft_targets:
+        return Guide(features)
+    shares = corpus.shares(stage.keep_share)
     return Guide(
-        corpus.features(model.embedding) if stage.row_updates == "shared" else None,
-        np.array([teacher.loss for teacher in corpus.teachers.values()], np.float32) if stage.soft_targets else None,
+        features,
+        np.array([teacher.loss for teacher in corpus.teachers.values()], np.float32),
+        np.array([len(corpus.caches[at]) / max(1e-9, shares[at] * batch_tokens) for at in corpus.teachers], np.float32),
     )
 
 
@@ -58,7 +63,8 @@ class StageRun:
         seed = settings.seed + list(settings.stages).index(name)
         self.mixture = Mixture(corpus, self.stage.keep_share, settings.batch_size, settings.seq_len, seed)
         model = lora.attach(model, self.stage.trains, self.stage.lora_rank, seed)
-        self.trainer = Trainer(model, self.stage, self.steps, layout, _guide(model, self.stage, corpus))
+        guide = _guide(model, self.stage, corpus, settings.batch_size * settings.seq_len)
+        self.trainer = Trainer(model, self.stage, self.steps, layout, guide)
         self._initial = self.trainer.pick_trained(model)
         self._flops_a_token = training_flops(model, self.trainer.trained_names, settings.seq_len)
 

@@ -4,6 +4,8 @@ import math
 import time
 from typing import Any
 
+import jax
+
 from iptx_jax.adapt.batches import Mixture
 from iptx_jax.adapt.metrics import MetricsLog
 from iptx_jax.errors import Diverged
@@ -25,7 +27,8 @@ class Meter:
     def add(self, step: int, figures: dict[str, Any]) -> None:
         self.catch_up()
         self._pending = step, figures
-        if figures["loss"].is_ready():
+        # On a CPU, a step queued behind another goes to a worker thread, and so would every later one.
+        if jax.default_backend() == "cpu":
             self.catch_up()
 
     def catch_up(self) -> None:

@@ -1,5 +1,6 @@
 """The one training step, for every stage."""
 
+import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -38,6 +39,7 @@ class Guide(NamedTuple):
 
     features: Any = None  # Of each new row, for shared updates.
     teacher_losses: Any = None  # For soft targets.
+    fresh_steps: Any = math.inf  # Before each teacher's source repeats.
 
 
 class Measured(NamedTuple):
@@ -64,7 +66,7 @@ class Trainer:
         self.trained_names = {name for name, on in self._mask.items() if on}
         self.frozen = {name: array for name, array in arrays(model).items() if name not in self.trained_names}
         self._shares_rows = stage.row_updates == "shared" and INPUT in self.trained_names
-        features, self._teacher_losses = guide or Guide()
+        features, self._teacher_losses, self._fresh_steps = guide or Guide()
         shapes = jax.eval_shape(self._start, features, self.pick_trained(model))
         shardings = jax.tree.map_with_path(self._sharding, shapes)
         self.abstract_state = jax.tree.map(
@@ -128,7 +130,8 @@ class Trainer:
         self, state: State, frozen: Arrays, batches: Batch, lessons: Lesson | None = None
     ) -> tuple[State, dict[str, jax.Array]]:
         stage, (trained, optimiser, step, rows, progress) = self._stage, state
-        shares = progress.soft_shares(self._teacher_losses) if progress else None
+        fresh = step < self._fresh_steps
+        shares = progress.soft_shares(self._teacher_losses, fresh) if progress else None
         # Shared updates treat a tied row's two roles apart, so each role gets a copy to differentiate.
         copy = {OUTPUT: trained[INPUT]} if rows else {}
         measured, gradients = self.gradients(copy | trained, frozen, batches, lessons, shares)
@@ -142,6 +145,6 @@ class Trainer:
         figures = {"loss": measured.loss, "gradient_norm": optax.tree.norm(gradients)}
         figures["learning_rate"] = stage.learning_rate * factor
         if progress and shares is not None:
-            progress, figures["soft_share"] = progress.after(measured.progress), shares.mean()
+            progress, figures["soft_share"] = progress.after(measured.progress, fresh), shares.mean()
         trained = {name: array + updates[name] for name, array in trained.items()}
         return State(trained, optimiser, step + 1, rows, progress), figures

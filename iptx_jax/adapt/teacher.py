@@ -45,7 +45,10 @@ def count_draws(batch_tokens: int) -> int:
 
 
 class Progress(NamedTuple):
-    """The model's recent loss on each teacher's source, as fading sums."""
+    """The model's recent loss on each teacher's source, as fading sums.
+
+    Once a source repeats, that loss shows what the model knows by heart, so the last fresh figure stands.
+    """
 
     nats: Any
     tokens: Any
@@ -55,11 +58,11 @@ class Progress(NamedTuple):
         owned = teachers[..., None] == jnp.arange(count)
         return cls(jnp.einsum("blt,bl->t", owned, losses, precision="highest"), owned.sum((0, 1), jnp.float32))
 
-    def after(self, step: "Progress") -> "Progress":
-        fade = jnp.where(step.tokens > 0, _MEMORY, 1)
-        return Progress(fade * self.nats + step.nats, fade * self.tokens + step.tokens)
+    def after(self, step: "Progress", fresh: jax.Array) -> "Progress":
+        fade = jnp.where(fresh & (step.tokens > 0), _MEMORY, 1)
+        return Progress(fade * self.nats + fresh * step.nats, fade * self.tokens + fresh * step.tokens)
 
-    def soft_shares(self, teacher_losses: np.ndarray) -> jax.Array:
+    def soft_shares(self, teacher_losses: np.ndarray, fresh: jax.Array) -> jax.Array:
         """The teachers' shares of the targets. Each falls to nothing as the model overtakes its teacher."""
         behind = self.nats / jnp.maximum(self.tokens, 1) - teacher_losses
-        return jnp.clip(_SHARE_WHEN_LEVEL + behind, 0, 1)
+        return jnp.clip(_SHARE_WHEN_LEVEL + behind, 0, jnp.where(fresh, 1, _SHARE_WHEN_LEVEL))

@@ -44,7 +44,7 @@ def peak_flops(dtype: str) -> float:
         matrix, seconds = jnp.ones((size, size), dtype), []
         for _ in range(3):
             started = time.perf_counter()
-            (matrix @ matrix).block_until_ready()
+            jnp.matmul(matrix, matrix, preferred_element_type="float32").block_until_ready()
             seconds.append(time.perf_counter() - started)
     # A host's CPU devices share its cores.
     return 2 * size**3 / min(seconds) * (jax.process_count() if kind == "cpu" else jax.device_count())

@@ -49,7 +49,7 @@ def _with_compute_of(reference: RunSettings, settings: RunSettings) -> RunSettin
     """Stage by stage, so that arms which begin alike still share their first stage."""
     wanted, costs = stage_costs(reference), stage_costs(settings)
     stages: Json = {
-        name: replace(stage, tokens=reference.stages[name].tokens * wanted[name].flops_a_token / cost)
+        name: replace(stage, tokens=(reference.stages[name].tokens or 0) * wanted[name].flops_a_token / cost)
         for name, stage in settings.stages.items()
         if (cost := costs[name].flops_a_token)
     }
