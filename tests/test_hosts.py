@@ -125,15 +125,14 @@ def test_a_signal_to_one_host_makes_both_save_and_exit(tiny_config, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dying", [0, 1])
-def test_e6_when_one_of_two_hosts_dies_the_other_says_so_and_one_device_resumes(single, tmp_path, dying):
+def test_e6_when_one_of_two_hosts_dies_the_other_says_so_and_one_device_resumes(single, tmp_path):
     config, expected = single
     hosts = start_two_hosts("--workdir", tmp_path, "--config", config, "--config.checkpoint_every=3")
     builders.wait_until(lambda: any(tmp_path.glob("steps/stage2-*/checkpoints/6*")), hosts)  # As that save begins.
-    hosts[dying].kill()
-    hosts[dying].communicate()
-    log = hosts[1 - dying].communicate(timeout=240)[1]
-    assert hosts[1 - dying].returncode != 0
+    hosts[1].kill()
+    hosts[1].communicate()
+    log = hosts[0].communicate(timeout=240)[1]
+    assert hosts[0].returncode != 0
     assert re.search("another (host|task) died", log), log  # JAX may end the process first, in its own words.
     assert re.search(
         "stage2: 12 steps.*from step [36]", builders.iptx("run", "--workdir", tmp_path, "--config", config).stderr

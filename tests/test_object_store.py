@@ -11,6 +11,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 import iptx_jax
 from iptx_jax.adapt import loop
 from iptx_jax.adapt.checkpoints import Checkpoints
+from iptx_jax.workdir import locate
 from tests import builders
 
 
@@ -37,7 +38,7 @@ def bucket(tmp_path, monkeypatch):
         lambda _, name: fsspec.filesystem("file") if name == "file" else bucket,
     )
     monkeypatch.setattr(fsspec, "url_to_fs", lambda path: (bucket, path))
-    monkeypatch.setattr(loop, "Checkpoints", lambda folder: Checkpoints(tmp_path / folder.parent.name))
+    monkeypatch.setattr(loop, "Checkpoints", lambda folder: Checkpoints(locate(tmp_path / folder.parent.name)))
     return bucket
 
 
