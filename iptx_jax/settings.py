@@ -140,8 +140,9 @@ class Stage:
     keep_tolerance: float = 0.02
 
     @property
-    def is_skipped(self) -> bool:
-        return not next((length for length in (self.steps, self.passes, self.tokens) if length is not None), 0)
+    def length(self) -> float | None:
+        """In whichever unit counts."""
+        return next((length for length in (self.steps, self.passes, self.tokens) if length is not None), None)
 
     @property
     def row_rate(self) -> float:
@@ -230,5 +231,5 @@ class RunSettings(Hardware):
     @property
     def stages(self) -> dict[str, Stage]:
         """Stage 2 trains the new rows too, and sooner without a stage 1. So that needs a length, unless it is alone."""
-        alone = self.stage1.tokens is None and self.stage2.is_skipped
+        alone = self.stage1.length is None and not self.stage2.length
         return {"stage1": replace(self.stage1, tokens=_TOKENS_ALONE) if alone else self.stage1, "stage2": self.stage2}
