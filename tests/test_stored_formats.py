@@ -1,6 +1,7 @@
 """What an earlier release stored must open whole. The archives in stored/ are never made again.
 
-Each holds a tiny base and its text, a finished run, the same run killed in stage 2, and a sweep. Most have a profile.
+Each holds a tiny base and its text, a finished run, the same run killed in stage 2, and a sweep.
+Version 2 adds a profile.
 """
 
 import tarfile
