@@ -16,6 +16,7 @@ from iptx_jax.errors import UserError
 from iptx_jax.storage import AnyPath
 
 _LONGEST_POLL_SECONDS = 5
+_LOST_HOST = re.compile("Gloo|NCCL|UNAVAILABLE|DEADLINE_EXCEEDED")
 _CALLS = itertools.count()  # JAX wants a number that rises through the whole process, across stages.
 
 
@@ -39,11 +40,11 @@ def join_hosts(coordinator: str | None = None, processes: int | None = None, pro
 
 @contextmanager
 def noticing_lost_hosts() -> Iterator[None]:
-    """A collective that loses a host fails with a page of the transport's own words."""
+    """A collective that loses a host fails with a page of the transport's own words, which Orbax may wrap."""
     try:
         yield
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if not re.search("Gloo|NCCL|UNAVAILABLE|DEADLINE_EXCEEDED", str(error)):
+    except (jax.errors.JaxRuntimeError, ValueError, TimeoutError) as error:
+        if not (has_other_hosts() and _LOST_HOST.search(f"{error} {error.__cause__}")):
             raise
         raise UserError(
             "another host died or cannot be reached; see its log, then repeat the command on every host to resume"

@@ -8,11 +8,13 @@ import socket
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 
 import iptx_jax
 from iptx_jax.adapt import cache
+from iptx_jax.adapt.checkpoints import Checkpoints
 from iptx_jax.corpus.sources import open_sources
 from iptx_jax.tokenizer.folder import Tokenizer
 from iptx_jax.workdir import locate
@@ -138,6 +140,24 @@ def test_e6_when_one_of_two_hosts_dies_the_other_says_so_and_one_device_resumes(
         "stage2: 12 steps.*from step [36]", builders.iptx("run", "--workdir", tmp_path, "--config", config).stderr
     )
     assert_same_training(tmp_path, expected)
+
+
+@pytest.mark.parametrize("call", ["save_async", "wait", "load"])
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_host_lost_in_a_save_or_a_load_is_not_blamed_on_the_disk(tmp_path, monkeypatch, call, wrapped):
+    def lose_a_host(*_, **__):
+        error = jax.errors.JaxRuntimeError("UNKNOWN: Gloo AllGather failed: [pair.cc:547] Connection closed by peer")
+        if wrapped:
+            raise TimeoutError("Timed out while waiting for a barrier.") from error
+        raise error
+
+    state = {"rows": jax.numpy.ones(3)}
+    with Checkpoints(locate(tmp_path)) as checkpoints:
+        checkpoints.save(1, state)
+    monkeypatch.setattr("iptx_jax.hosts.has_other_hosts", lambda: True)
+    with pytest.raises(iptx_jax.UserError, match="another host died"), Checkpoints(locate(tmp_path)) as checkpoints:
+        monkeypatch.setattr(checkpoints._orbax, call, lose_a_host)
+        checkpoints.save(2, checkpoints.restore(state))
 
 
 @pytest.mark.slow
