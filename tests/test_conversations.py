@@ -99,6 +99,18 @@ def test_conversations_as_people_save_them_read_alike(tmp_path):
         assert [each.messages for each in open_sources({"chats": path})[0].documents()] == clean
 
 
+def test_tools_are_read_from_either_format_as_a_list_or_its_json(tmp_path):
+    tools = [{"name": "search"}]
+    for column, value in {"tools": tools, "Tools": json.dumps(tools)}.items():
+        rows = [{"messages": chats("hi")[0], column: each} for each in (value, None)]
+        parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "chats.parquet")
+        (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        assert [each.tools for each in open_sources({"chats": tmp_path})[0].documents()] == [tools, None] * 2
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": chats("hi")[0], "tools": "search"}))
+    with pytest.raises(iptx_jax.UserError, match="line 1: 'tools' is not a list"):
+        open_sources({"chats": tmp_path})
+
+
 @pytest.mark.parametrize(
     ("message", "model", "error"),
     [

@@ -1,11 +1,13 @@
 """A conversation as a document."""
 
+import json
+from contextlib import suppress
 from typing import Any
 
 from iptx_jax.errors import UserError
 from iptx_jax.storage import Json
 
-COLUMN = "messages"
+COLUMN, TOOLS = "messages", "tools"
 
 
 class Conversation(str):
@@ -30,6 +32,16 @@ def _content(value: Any) -> Any:
     return "" if value is None else value  # A message that only calls a tool has none.
 
 
+def _read_tools(tools: Any, where: object) -> list[Json] | None:
+    """Tools differ in their fields, so tables usually hold them as JSON text."""
+    if isinstance(tools, str):
+        with suppress(ValueError):
+            tools = json.loads(tools)
+    if tools and not isinstance(tools, list):
+        raise UserError(f"{where}: '{TOOLS}' is not a list; write it as one, or as a list's JSON")
+    return tools if isinstance(tools, list) else None
+
+
 def read_conversation(messages: list[Json], tools: Any, where: object) -> Conversation:
     checked = []
     for message in messages:
@@ -39,7 +51,7 @@ def read_conversation(messages: list[Json], tools: Any, where: object) -> Conver
         if not (isinstance(role, str) and isinstance(content, str) and fields.keys() & {"content", "tool_calls"}):
             raise UserError(f'{where}: a message lacks a role or text; write each as {{"role": ..., "content": ...}}')
         checked.append(fields | {"role": role.strip().lower(), "content": content})
-    return Conversation.of(checked, tools if isinstance(tools, list) else None)
+    return Conversation.of(checked, _read_tools(tools, where))
 
 
 def to_json(document: str) -> Any:

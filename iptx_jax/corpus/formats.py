@@ -4,11 +4,13 @@ import io
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
+from iptx_jax.corpus.conversation import TOOLS
 from iptx_jax.corpus.delimited import read_delimited
-from iptx_jax.corpus.text import COMPRESSIONS, as_text, find_column, read_lines
+from iptx_jax.corpus.text import COMPRESSIONS, as_text, find_column, fold, read_lines
 from iptx_jax.errors import UserError
 from iptx_jax.storage import Json
 
@@ -44,9 +46,13 @@ def read_records(path: Path, form: str) -> Iterator[tuple[Json, str]]:
         yield record, where
 
 
+def _tools(record: Json) -> Any:
+    return next((value for name, value in record.items() if fold(name) == TOOLS), None)
+
+
 def _read_json_lines(path: Path, column: str) -> Iterator[str]:
     for record, where in read_records(path, f'{{"{column}": ...}}'):
-        yield as_text(record[find_column(record, column, where)], where, record.get("tools"))
+        yield as_text(record[find_column(record, column, where)], where, _tools(record))
 
 
 def _read_parquet(path: Path, column: str) -> Iterator[str]:
@@ -55,9 +61,10 @@ def _read_parquet(path: Path, column: str) -> Iterator[str]:
     try:
         with parquet.ParquetFile(path) as file:
             name = find_column(file.schema_arrow.names, column, path)
-            batches = file.iter_batches(batch_size=1024, columns=[name])
-            values = (value for batch in batches for value in batch.column(0).to_pylist())
-            yield from (as_text(value, f"{path}, row {row}") for row, value in enumerate(values, start=1))
+            names = [each for each in file.schema_arrow.names if each == name or fold(each) == TOOLS]
+            records = (record for batch in file.iter_batches(1024, columns=names) for record in batch.to_pylist())
+            for row, record in enumerate(records, start=1):
+                yield as_text(record[name], f"{path}, row {row}", _tools(record))
     except (pa.ArrowInvalid, OSError, UnicodeDecodeError) as error:
         raise UserError(f"{path}: not a whole Parquet file ({error}); get it again") from error
 
