@@ -17,14 +17,16 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
+from recovery import REPORT_RATE, REPORT_SHARES
 
 import iptx_jax
 from iptx_jax.report.charts import chart_style, panels
 from iptx_jax.storage import Json, read_json, write_json
 
 REPORT = Path(__file__).parent.parent / "configs/report.py"
-# Half an hour at the speeds in docs/benchmarks.md, and the best of three rates.
-REPORT_KEYS = {"stage1.tokens": 540e3, "stage2.tokens": 360e3, "stage2.learning_rate": 1.5e-4, "curve_points": 3}
+REPORT_TOKENS = 900e3  # Half an hour at the speeds in docs/benchmarks.md.
+REPORT_KEYS: Json = {f"stage{at}.tokens": share * REPORT_TOKENS for at, share in enumerate(REPORT_SHARES, start=1)}
+REPORT_KEYS |= {"stage2.learning_rate": REPORT_RATE, "curve_points": 3}
 UNCHECKED = {"checks.samples": 0, "checks.cloze_items": 0, "checkpoint_every": 1000}
 HELD_OUT_BYTES, NEWS_BYTES = 24_000, 60_000
 

@@ -13,6 +13,9 @@ from iptx_jax import default_config
 from iptx_jax.config import read_config_file
 from iptx_jax.settings import RunSettings
 
+REPORT_SHARES = (0.6, 0.4)  # Of the tokens, by stage, as published.
+REPORT_RATE = 1.5e-4  # Stage 2's: the best of three; see docs/recovery.md.
+
 
 def in_both_stages(key: str, value: object) -> dict[str, object]:
     return {f"{stage}.{key}": value for stage in ("stage1", "stage2")}
@@ -35,8 +38,8 @@ def report_arm() -> dict[str, object]:
     method = {f"{part}.{key}": value for part in ("init", "stage1", "stage2") for key, value in report[part].items()}
     return {
         **{key: value for key, value in method.items() if not key.endswith(("steps", "passes"))},
-        **lengths(0.6, 0.4),
-        "stage2.learning_rate": 1.5e-4,  # The best of three; see docs/recovery.md.
+        **lengths(*REPORT_SHARES),
+        "stage2.learning_rate": REPORT_RATE,
     }
 
 

@@ -16,11 +16,9 @@ from ml_collections import ConfigDict
 
 from iptx_jax.errors import UserError
 from iptx_jax.hub import Location
-from iptx_jax.settings import RunSettings, columns_by_source
+from iptx_jax.settings import LENGTH_UNITS, RunSettings, columns_by_source
 
 Config: typing.TypeAlias = ConfigDict | Mapping[str, Any]
-
-_LENGTH_KEYS = ("steps", "passes", "tokens")  # In order of precedence.
 
 
 def default_config() -> ConfigDict:
@@ -120,8 +118,8 @@ def _apply(values: dict[str, Any], changes: Mapping[str, Any]) -> None:
             if not isinstance(section, dict):
                 raise _unknown_key(key, values)
         section[name] = _as_dicts(value)
-        if name in _LENGTH_KEYS:  # A length beats an earlier one, in whatever unit.
-            stronger = _LENGTH_KEYS[: _LENGTH_KEYS.index(name)]
+        if name in LENGTH_UNITS:  # A length beats an earlier one, in whatever unit.
+            stronger = LENGTH_UNITS[: LENGTH_UNITS.index(name)]
             section.update({each: None for each in stronger if ".".join([*path, each]) not in changes})
 
 

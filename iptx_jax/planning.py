@@ -11,7 +11,6 @@ from flax import nnx
 from jax.sharding import AbstractMesh
 
 from iptx_jax.adapt import lora
-from iptx_jax.adapt.batches import count_steps
 from iptx_jax.adapt.optimiser import training_mask
 from iptx_jax.adapt.rows import add_rows
 from iptx_jax.config import Config, resolve
@@ -80,10 +79,10 @@ def _trained(model: Decoder, stage: Stage) -> set[str]:
 def _cost(model: Decoder, stage: Stage, settings: RunSettings) -> Cost:
     if not (trained := _trained(model, stage)):
         return Cost(0, 0, 0)
-    flops, batch_tokens = training_flops(model, trained, settings.seq_len), settings.batch_size * settings.seq_len
-    if stage.passes is not None and stage.steps is None:
+    flops = training_flops(model, trained, settings.seq_len)
+    if stage.unit == "passes":
         return Cost(flops, None, None)
-    tokens = count_steps(stage, stage.tokens or 0, batch_tokens) * batch_tokens
+    tokens = stage.count_steps(settings.batch_tokens, pass_tokens=0) * settings.batch_tokens
     return Cost(flops, tokens, flops * tokens)
 
 
@@ -97,7 +96,7 @@ def _bytes_on_a_device(array: jax.ShapeDtypeStruct, dtype: Any = None) -> int:
 
 
 def _plan_stage(model: Decoder, name: str, settings: RunSettings, layout: Layout, flops_per_second: float) -> Json:
-    stage, batch_tokens = settings.stages[name], settings.batch_size * settings.seq_len
+    stage, batch_tokens = settings.stages[name], settings.batch_tokens
     trained, cost = _trained(model, stage), _cost(model, stage, settings)
     masters = sum(_bytes_on_a_device(array, "float32") for key, array in arrays(model).items() if key in trained)
     micro_batches, _ = layout.micro_batches(settings.batch_size, settings.seq_len)

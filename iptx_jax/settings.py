@@ -11,6 +11,7 @@ SPLITS = ("auto", "keep", "marks", "phrases")
 RUNTIMES = ("transformers", "llama.cpp")
 INITIALISERS = ("random", "zero", "mean", "pieces", "frequency", "length")
 TRAINS = ("new_rows", "embeddings", "lora_embeddings", "lora_body", "feed_forward_outputs", "all")
+LENGTH_UNITS = ("steps", "passes", "tokens")  # Of a stage. The first that is set counts.
 PLAIN_STAGE = {"row_updates": "adamw", "soft_targets": False}
 DEFAULT_NEW_TOKENS = 8192
 LARGEST_PROFILE_SIZE = 65536
@@ -122,7 +123,7 @@ class Stage:
 
     trains: str
     learning_rate: float
-    tokens: float | None  # The length, unless `passes` is set; `steps` beats both.
+    tokens: float | None
     passes: float | None = None
     steps: int | None = None
     new_row_rate: float | None = None
@@ -140,9 +141,16 @@ class Stage:
     keep_tolerance: float = 0.02
 
     @property
-    def length(self) -> float | None:
-        """In whichever unit counts."""
-        return next((length for length in (self.steps, self.passes, self.tokens) if length is not None), None)
+    def unit(self) -> str | None:
+        return next((unit for unit in LENGTH_UNITS if getattr(self, unit) is not None), None)
+
+    @property
+    def length(self) -> float:
+        return getattr(self, self.unit) if self.unit else 0
+
+    def count_steps(self, batch_tokens: int, pass_tokens: float) -> int:
+        tokens_a_unit = {"steps": batch_tokens, "passes": pass_tokens}.get(self.unit or "tokens", 1)
+        return math.ceil(self.length * tokens_a_unit / batch_tokens)
 
     @property
     def row_rate(self) -> float:
@@ -229,7 +237,11 @@ class RunSettings(Hardware):
         check_choice("export_dtype", self.export_dtype, ("base", "float32", "bfloat16", "float16"))
 
     @property
+    def batch_tokens(self) -> int:
+        return self.batch_size * self.seq_len
+
+    @property
     def stages(self) -> dict[str, Stage]:
         """Stage 2 trains the new rows too, and sooner without a stage 1. So that needs a length, unless it is alone."""
-        alone = self.stage1.length is None and not self.stage2.length
+        alone = not self.stage1.unit and not self.stage2.length
         return {"stage1": replace(self.stage1, tokens=_TOKENS_ALONE) if alone else self.stage1, "stage2": self.stage2}

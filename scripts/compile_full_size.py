@@ -39,7 +39,7 @@ def trace_step(settings: RunSettings, stage: str, platform: str) -> Any:
     layout = choose_layout(settings, model.spec, mesh, platform)
     shape = (*layout.micro_batches(settings.batch_size, settings.seq_len), settings.seq_len)
     field = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=NamedSharding(mesh, P(None, BATCH)))
-    lesson = Lesson(field, field.update(shape=(*shape, count_draws(settings.batch_size * settings.seq_len))))
+    lesson = Lesson(field, field.update(shape=(*shape, count_draws(settings.batch_tokens))))
     taught = settings.stages[stage].soft_targets
     with jax.set_mesh(mesh):
         trainer = Trainer(model, settings.stages[stage], 1000, layout, Guide(None, np.ones(1) if taught else None))

@@ -1,7 +1,6 @@
 """Batches of packed documents, each a pure function of the seed and the step."""
 
 import functools
-import math
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +17,6 @@ from iptx_jax.adapt.corpus import Corpus
 from iptx_jax.adapt.teacher import Lesson, count_draws
 from iptx_jax.models.layout import Layout
 from iptx_jax.models.sharding import BATCH
-from iptx_jax.settings import Stage
 
 NO_TARGET = -1
 
@@ -32,10 +30,6 @@ class Batch(NamedTuple):
     def empty(cls, rows: int, length: int) -> "Batch":
         ids, positions = np.zeros((2, rows, length), np.int32)
         return cls(ids, positions, np.full((rows, length), NO_TARGET, np.int32))
-
-
-def count_steps(stage: Stage, tokens: float, batch_tokens: int) -> int:
-    return math.ceil(tokens / batch_tokens) if stage.steps is None else stage.steps
 
 
 def distribute(rows_of: Callable[[range], Any], shape: tuple[int, int, int], layout: Layout) -> Any:

@@ -12,7 +12,6 @@ from iptx_jax.adapt.ngrams import usage_features
 from iptx_jax.adapt.teacher import Teacher
 from iptx_jax.corpus.sources import Source
 from iptx_jax.models.table import Table
-from iptx_jax.settings import Stage
 
 _SAMPLED_TOKENS = 2**23  # Of all targets together.
 _STRETCHES, _LONGEST_ROW = 64, 512
@@ -62,9 +61,8 @@ class Corpus:
     def as_inputs(self, cached: np.ndarray) -> np.ndarray:
         return np.where(cached == BOUNDARY, self.start_id, np.where(cached < 0, BOUNDARY - 1 - cached, cached))
 
-    def stage_tokens(self, stage: Stage) -> float:
-        if stage.passes is None:
-            return stage.tokens or 0
-        sizes = zip(self.sources, self.caches, self.shares(stage.keep_share), strict=True)
+    def pass_tokens(self, keep_share: float) -> float:
+        """What training reads in one pass over the targets, with the kept text that is mixed in."""
+        sizes = zip(self.sources, self.caches, self.shares(keep_share), strict=True)
         tokens, shares = zip(*((len(cache), share) for source, cache, share in sizes if not source.kept), strict=True)
-        return stage.passes * sum(tokens) / (sum(shares) or 1)
+        return sum(tokens) / (sum(shares) or 1)

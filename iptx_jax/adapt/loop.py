@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from iptx_jax.adapt import lora
-from iptx_jax.adapt.batches import Batch, Mixture, count_steps
+from iptx_jax.adapt.batches import Batch, Mixture
 from iptx_jax.adapt.checkpoints import Checkpoints
 from iptx_jax.adapt.corpus import Corpus
 from iptx_jax.adapt.meter import Meter
@@ -39,7 +39,7 @@ def stage_steps(model: Decoder, name: str, settings: RunSettings, corpus: Corpus
     stage = settings.stages[name]
     if stage.trains == "new_rows" and model.embedding.new is None:
         return 0
-    return count_steps(stage, corpus.stage_tokens(stage), settings.batch_size * settings.seq_len)
+    return stage.count_steps(settings.batch_tokens, corpus.pass_tokens(stage.keep_share))
 
 
 def _guide(model: Decoder, stage: Stage, corpus: Corpus, batch_tokens: int) -> Guide:
@@ -63,7 +63,7 @@ class StageRun:
         seed = settings.seed + list(settings.stages).index(name)
         self.mixture = Mixture(corpus, self.stage.keep_share, settings.batch_size, settings.seq_len, seed)
         model = lora.attach(model, self.stage.trains, self.stage.lora_rank, seed)
-        guide = _guide(model, self.stage, corpus, settings.batch_size * settings.seq_len)
+        guide = _guide(model, self.stage, corpus, settings.batch_tokens)
         self.trainer = Trainer(model, self.stage, self.steps, layout, guide)
         self._initial = self.trainer.pick_trained(model)
         self._flops_a_token = training_flops(model, self.trainer.trained_names, settings.seq_len)

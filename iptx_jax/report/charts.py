@@ -10,7 +10,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from iptx_jax.report.figures import BASE_ROW, Summary
+from iptx_jax.report.figures import BASE_ROW, Summary, compare
 from iptx_jax.storage import Json
 
 Runs = Mapping[str, Sequence[Json]]  # Each arm's results, a seed at a time.
@@ -79,7 +79,7 @@ def _draw_outcomes(figure: Any, rows: Mapping[str, Summary], keys: Sequence[str]
         axes.set(title=key.replace(".", ": ").replace("_", " "), ylim=(len(arms) - 0.5, -0.5))
 
 
-def draw(runs: Runs, rows: Mapping[str, Summary], kind: str) -> bytes:
+def draw(runs: Runs, kind: str) -> bytes:
     """Recovery curves, a line a seed; and for a sweep, where each arm ended. `kind` is svg or png."""
     everything = [results for seeds in runs.values() for results in seeds]
     sources = list(dict.fromkeys(name for results in everything for name in results["sources"]))
@@ -94,6 +94,6 @@ def draw(runs: Runs, rows: Mapping[str, Summary], kind: str) -> bytes:
         curves, *outcomes = figure.subfigures(len(heights), height_ratios=heights, squeeze=False).flat
         _draw_curves(curves, runs, sources)
         for part in outcomes:
-            _draw_outcomes(part, rows, keys)
+            _draw_outcomes(part, compare(runs), keys)
         figure.savefig(out, format=kind, dpi=110, metadata={"Date": None})
     return out.getvalue()

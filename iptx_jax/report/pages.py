@@ -83,7 +83,7 @@ def render_page(title: str, verdict: Json, runs: charts.Runs) -> bytes:
         **{part: gather(part) for part in ("sources", "tasks", "writing", "measured")},
         table=lambda keys, name="": _table(rows, [f"{name}.{key}" if name else key for key in keys]),
         paint=paint,
-        chart=runs and base64.b64encode(charts.draw(runs, rows, "svg")).decode(),
+        chart=runs and base64.b64encode(charts.draw(runs, "svg")).decode(),
     )
     return page.encode()
 

@@ -65,7 +65,7 @@ def write_table(root: AnyPath, table: Json, runs: Mapping[str, Sequence[Json]]) 
     write_bytes(root / "results.csv", _as_csv(table))
     write_bytes(root / "report.html", render_page(f"Sweep: {table['sweep']}", table["verdict"], runs))
     if runs:
-        write_bytes(root / "results.png", charts.draw(runs, compare(runs), "png"))
+        write_bytes(root / "results.png", charts.draw(runs, "png"))
     else:
         (root / "results.png").unlink(missing_ok=True)
     write_json(root / "results.json", table)
