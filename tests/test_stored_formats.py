@@ -1,7 +1,7 @@
 """What an earlier release stored must open whole. The archives in stored/ are never made again.
 
 Each holds a tiny base and its text, a finished run, the same run killed in stage 2, and a sweep.
-Version 2 adds a profile.
+Those from version 2 on also hold a profile.
 """
 
 import tarfile
@@ -34,7 +34,7 @@ def test_a_finished_run_and_a_sweep_are_recognised(config, monkeypatch):
 
 def test_a_command_that_relied_on_the_defaults_still_finds_its_run(config, monkeypatch):
     monkeypatch.delattr(Trainer, "__init__")
-    config |= {"stage1": {"steps": 2}, "stage2": {"steps": 4}, "init": {}}
+    config |= {stage: {"steps": config[stage]["steps"]} for stage in ("stage1", "stage2")} | {"init": {}}
     assert iptx_jax.run("finished", config) == builders.read(Path("finished/results.json"))
     assert not Path("finished/previous").exists()
 
