@@ -269,6 +269,12 @@ def test_auto_takes_marks_only_where_they_pay_and_transformers_follows(
     assert transformers.AutoTokenizer.from_pretrained(out)(texts).input_ids == Tokenizer(out).encode(texts)
 
 
+def test_with_no_new_tokens_the_split_rule_stays_unless_another_is_asked_for(small_tokenizer, corpus, tmp_path):
+    for asked, taken in {"auto": "keep", "marks": "marks"}.items():
+        expansion = iptx_jax.extend(small_tokenizer, tmp_path / asked, {"hi": corpus["hi"]}, new_tokens=0, split=asked)
+        assert expansion.split == taken
+
+
 def test_a_small_source_gets_as_much_as_a_large_one_unless_weighted(small_tokenizer, corpus, tmp_path):
     def russian_tokens(copies, **options):
         data = {"ru": corpus["ru"], "hi": prose.write_jsonl(tmp_path / "hi.jsonl", prose.documents("hi") * copies)}

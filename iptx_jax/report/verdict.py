@@ -62,7 +62,7 @@ def _shortfalls(seeds: Sequence[Json]) -> Iterator[str]:
 def _savings(results: Json) -> str:
     ratios = {name: results["sources"][name]["times_fewer_tokens"] for name in _targets(results)}
     if max(ratios.values()) < _WORTHWHILE:
-        return "hardly any tokens are saved" if results["new_tokens"] else "no tokens were added"
+        return "hardly any tokens are saved" if results["new_tokens"] else "no tokens are saved"
     (first, ratio), *others = ratios.items()
     return ", ".join([f"{first} needs {ratio:.2f} times fewer tokens", *(f"{x} {each:.2f}" for x, each in others)])
 

@@ -41,7 +41,8 @@ class Growth:
             pool.submit(self.base_encoder.merge, as_strings(["a"]))
             self.scans = self._counter.scan()
 
-        samples = [scan.sample for scan in self.scans if not scan.source.kept]
+        untouched = settings.split == "auto" and not settings.token_budget and not listed
+        samples = [] if untouched else [scan.sample for scan in self.scans if not scan.source.kept]
         if listed:
             samples.append(random.Random(0).sample(listed, len(listed)))  # Shuffled, as the others are.
         if settings.runtime == "llama.cpp":

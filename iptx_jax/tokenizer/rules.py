@@ -110,6 +110,8 @@ def choose_split(
     unchanged, splitter = vocabulary.pre_tokenizer, Splitter(vocabulary)
     if rule == "keep":
         return SplitChoice("keep", "as asked", unchanged)
+    if rule == "auto" and not samples:
+        return SplitChoice("keep", "there is nothing to learn", unchanged)
     samples = [[splitter.normalise(line) for line in lines[:_LINES_TO_JUDGE_BY]] for lines in samples]
     marks = marks_to_admit(splitter, samples)
     if not marks and rule != "phrases":
