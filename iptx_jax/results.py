@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from functools import cache, cached_property, partial
 
-from iptx_jax.corpus.held_out import sample_passages
+from iptx_jax.corpus.held_out import sample_passages, within
 from iptx_jax.corpus.tasks import Item
 from iptx_jax.evaluate import cloze
 from iptx_jax.evaluate.bits_per_byte import measure
@@ -22,6 +22,7 @@ from iptx_jax.workdir import Workdir
 POINTS = ("base", "swap", "stage1", "stage2")
 
 _PROBE_BYTES = 1500  # Of each source, to see how much probability the swap moves.
+_CLOZE_BYTES = 2_000_000
 
 
 class Scoreboard:
@@ -58,7 +59,7 @@ class Scoreboard:
     def _cloze(self) -> dict[str, list[Item]]:
         inputs, tests = self._inputs, {}
         for name in inputs.settings.data if inputs.settings.checks.cloze_items else []:
-            texts, terms = self._texts.evaluation[name], inputs.cloze_terms
+            texts, terms = within(self._texts.evaluation[name], _CLOZE_BYTES), inputs.cloze_terms
             found = (
                 cloze.terms_in(texts, terms) if terms else cloze.new_tokens_in(texts, self._tokenizer, self._expansion)
             )

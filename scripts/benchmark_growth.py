@@ -1,6 +1,6 @@
 """Times every command, with its peak memory, at a usual size and at ten times that.
 
-    python scripts/benchmark_growth.py DATA MINIATURE [COMMAND ...]
+    python scripts/benchmark_growth.py DATA MINIATURE [JOB ...]
 
 DATA is the folder that docs/benchmarks.md describes, and MINIATURE the model from configs/miniature.py.
 Needs the `reference` extra, and llama.cpp for `speed`.
@@ -16,6 +16,7 @@ from pathlib import Path
 
 from timing import iptx, run
 
+from iptx_jax.corpus.passages import in_batches
 from iptx_jax.corpus.sources import open_sources
 from iptx_jax.hub import model_folder
 
@@ -26,7 +27,7 @@ Job = tuple[str, list[object]]  # What its size is, and its arguments.
 
 
 class Jobs:
-    """Each public method gives one command's job at a scale."""
+    """Each public method gives a job at a scale, for the command that its name begins with."""
 
     def __init__(self, data: Path, miniature: Path, scratch: Path) -> None:
         self._data, self._miniature, self._scratch = data, miniature, scratch
@@ -34,17 +35,19 @@ class Jobs:
     def _new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._scratch))
 
-    def _russian(self, megabytes: int) -> str:
+    def _russian(self, megabytes: int, document_characters: int = 1) -> str:
         """Each further copy has its letters shuffled, so that the distinct words grow with the text."""
         documents = list(open_sources({"ru": self._data / "corpus/ru.jsonl.gz"})[0].documents())
-        letters, size = [chr(point) for point in range(0x430, 0x450)], 0
+        letters, texts, size = [chr(point) for point in range(0x430, 0x450)], [], 0
+        while size < megabytes * 1e6:
+            shuffled = str.maketrans(dict(zip(letters, random.Random(size).sample(letters, 32), strict=True)))
+            for text in documents:
+                if size < megabytes * 1e6:
+                    size += len(text.encode())
+                    texts.append(text.translate(shuffled))
         with (path := self._new_folder() / "ru.jsonl").open("w", encoding="utf-8") as file:
-            while size < megabytes * 1e6:
-                shuffled = str.maketrans(dict(zip(letters, random.Random(size).sample(letters, 32), strict=True)))
-                for text in documents:
-                    if size < megabytes * 1e6:
-                        size += len(text.encode())
-                        print(json.dumps({"text": text.translate(shuffled)}, ensure_ascii=False), file=file)
+            for batch in in_batches(texts, document_characters):
+                print(json.dumps({"text": "\n".join(batch)}, ensure_ascii=False), file=file)
         return f"--data=ru={path}"
 
     def _learning(self, scale: int) -> Job:
@@ -56,6 +59,10 @@ class Jobs:
         flags = ["--model", self._miniature, self._russian(10 * scale), "--new-tokens", 1024]
         length = f"--config.stage2.steps={50 * scale}"
         return f"{10 * scale} MB, {50 * scale} steps", [*flags, length, "--workdir", self._new_folder()]
+
+    def run_on_books(self, scale: int) -> Job:
+        flags = ["--model", self._miniature, self._russian(10 * scale, 1_200_000 * scale), "--new-tokens", 1024]
+        return f"5 documents of {2 * scale} MB", [*flags, "--config.stage2.steps=2", "--workdir", self._new_folder()]
 
     def sweep(self, scale: int) -> Job:
         arms = {f"arm{index}": {"stage2.keep_share": index / 100} for index in range(2 * scale)}
@@ -96,15 +103,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("miniature", type=Path)
-    parser.add_argument("commands", nargs="*", default=[name for name in vars(Jobs) if not name.startswith("_")])
+    parser.add_argument("jobs", nargs="*", default=[name for name in vars(Jobs) if not name.startswith("_")])
     arguments = parser.parse_args()
     print("| Command | Usual | Seconds | GB | Tenfold | Seconds | GB |\n|---|---|--:|--:|---|--:|--:|")
     print(f"| `--help` | | {min(run(iptx('--help'))[0] for _ in range(3)):.2f} | | | | |")
-    for command in arguments.commands:
-        cells = []
+    for name in arguments.jobs:
+        command, cells = name.partition("_")[0], []
         for scale in (1, 10):
             with tempfile.TemporaryDirectory() as scratch:
-                job: Callable[[int], Job] = getattr(Jobs(arguments.data, arguments.miniature, Path(scratch)), command)
+                job: Callable[[int], Job] = getattr(Jobs(arguments.data, arguments.miniature, Path(scratch)), name)
                 size, flags = job(scale)
                 seconds, gigabytes = run(iptx(command, *flags), watch_memory=True)
             cells += [size, f"{seconds:.1f}", f"{gigabytes:.2f}"]

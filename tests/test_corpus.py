@@ -13,6 +13,7 @@ import iptx_jax
 from iptx_jax.corpus import sources
 from iptx_jax.corpus.held_out import sample_passages
 from iptx_jax.corpus.sources import open_sources
+from iptx_jax.tokenizer.folder import Tokenizer
 from tests import builders, prose
 
 TEXTS = ["नमस्ते, दुनिया", 'she said "hi"; he left', "xin chào"]
@@ -126,6 +127,17 @@ def test_passages_are_short_and_cover_the_text(unit, copies):
     passages = sample_passages([unit * copies], max_bytes=10**9)
     assert sorted("".join(passages)) == sorted(unit * copies)
     assert all(0 < len(passage.encode()) <= 1000 for passage in passages)
+
+
+def test_long_documents_reach_the_library_in_parts_and_keep_their_ids(tiny_model, monkeypatch):
+    texts = [" ".join(" ".join(prose.documents(language)).split()) for language in ("en", "hi")]
+    tokenizer, sizes = Tokenizer(tiny_model), []
+    whole, encode = tokenizer.encode(texts), tokenizer.encode
+    monkeypatch.setattr("iptx_jax.tokenizer.folder._PART_BYTES", 500)
+    monkeypatch.setattr("iptx_jax.tokenizer.folder._BATCH_CHARACTERS", 2000)
+    monkeypatch.setattr(tokenizer, "encode", lambda batch: sizes.append(sum(map(len, batch))) or encode(batch))
+    assert [ids.tolist() for ids in tokenizer.encode_documents(texts)] == whole
+    assert max(sizes) < 2500 < len(texts[0])
 
 
 @pytest.fixture

@@ -89,3 +89,11 @@ def test_the_race_scores_both_recipes_on_the_same_text(data_folder):
     assert float(default["held_out"]) < float(report["held_out"])
     assert len({path.read_bytes() for path in data_folder.glob("*-hi*/model/tokenizer.json")}) == 1
     assert (data_folder / "results.png").exists()
+
+
+@pytest.mark.slow
+def test_the_growth_benchmark_times_a_command_at_two_sizes(data_folder, tiny_model):
+    row = builders.script("scripts/benchmark_growth.py", data_folder, tiny_model, "eval").stdout.splitlines()[-1]
+    command, usual, seconds, gigabytes, tenfold, *_ = row.strip("| ").split(" | ")
+    assert (command, usual, tenfold) == ("`eval`", "0.2 MB", "2 MB")
+    assert min(float(seconds), float(gigabytes)) > 0

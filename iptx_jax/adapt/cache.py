@@ -13,6 +13,7 @@ import numpy as np
 
 from iptx_jax.console import track
 from iptx_jax.corpus.conversation import Conversation
+from iptx_jax.corpus.passages import in_batches
 from iptx_jax.corpus.sources import Source
 from iptx_jax.errors import UserError
 from iptx_jax.hosts import wait_for
@@ -23,7 +24,6 @@ FORMAT_VERSION = 1
 BOUNDARY = -1  # Stands before each plain document.
 
 _SHARD_CHARACTERS = 2**23
-_DOCUMENTS_AT_ONCE = 256
 _INDEX = "index.json"
 _REQUESTS_AT_ONCE = 64
 _ID = np.dtype("<i4")
@@ -66,17 +66,14 @@ class TokenCache:
         return np.concatenate(pieces)
 
 
-def _framed(document: str, ids: list[int]) -> np.ndarray:
+def _framed(document: str, ids: np.ndarray) -> np.ndarray:
     """A conversation starts as its template has it, so its own first id is made negative to mark the start."""
-    return np.array([BOUNDARY - 1 - ids[0], *ids[1:]] if isinstance(document, Conversation) else [BOUNDARY, *ids], _ID)
+    first, rest = (BOUNDARY - 1 - ids[0], ids[1:]) if isinstance(document, Conversation) else (BOUNDARY, ids)
+    return np.concatenate([[first], rest], dtype=_ID)
 
 
 def _encode(documents: list[str], tokenizer: Tokenizer) -> bytes:
-    pieces: list[np.ndarray] = []
-    for first in range(0, len(documents), _DOCUMENTS_AT_ONCE):
-        some = documents[first : first + _DOCUMENTS_AT_ONCE]
-        pieces += map(_framed, some, tokenizer.encode_documents(some))
-    return np.concatenate(pieces).tobytes()
+    return b"".join(each.tobytes() for each in map(_framed, documents, tokenizer.encode_documents(documents)))
 
 
 def _listing(folder: AnyPath, part: int) -> AnyPath:
@@ -123,7 +120,7 @@ def build_caches(sources: Mapping[AnyPath, Source], tokenizer: Tokenizer) -> lis
             continue
         folder.mkdir(parents=True, exist_ok=True)
         block = -1
-        for block, documents in enumerate(part.batches(_SHARD_CHARACTERS)):
+        for block, documents in enumerate(in_batches(part.documents(), _SHARD_CHARACTERS)):
             if (number + block * sharing) % hosts == host and not _shard(folder, index, block).exists():
                 write_bytes(_shard(folder, index, block), _encode(documents, tokenizer))
         if number % hosts == host:

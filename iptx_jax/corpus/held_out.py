@@ -1,9 +1,9 @@
 """Chooses evaluation text by content hash, so that a document and its duplicates fall on the same side."""
 
 import heapq
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
-from iptx_jax.corpus.conversation import Conversation
+from iptx_jax.corpus.passages import cut_passages
 from iptx_jax.corpus.sources import Source, document_hash
 from iptx_jax.errors import UserError
 
@@ -42,28 +42,14 @@ def hold_out(source: Source, min_bytes: int) -> list[str]:
     return documents[: max(1, int(distinct * _MAX_SHARE))]
 
 
-def _passages(text: str) -> Iterator[str]:
-    """Cuts after a line end or else before a space, so that words stay whole. A conversation is not cut."""
-    if isinstance(text, Conversation):
-        yield text
-        return
-    data, start = text.encode(), 0
-    while len(data) - start > _PASSAGE_BYTES:
-        low, high = start + _PASSAGE_BYTES // 2, start + _PASSAGE_BYTES
-        end = data.rfind(b"\n", low, high) + 1 or data.rfind(b" ", low, high)
-        passage = data[start : end if end > 0 else high].decode(errors="ignore")  # Leaves a cut character.
-        yield passage
-        start += len(passage.encode())
-    yield data[start:].decode()
-
-
 def sample_passages(documents: list[str], max_bytes: int) -> list[str]:
     """About `max_bytes` of short passages from all over the documents.
 
     Each fits one window under any tokenizer, so that every tokenizer is scored with the same context.
     """
+    passages = (passage for text in documents for passage in cut_passages(text, _PASSAGE_BYTES))
     sample, size = [], 0
-    for passage in sorted((passage for text in documents for passage in _passages(text)), key=document_hash):
+    for passage in sorted(passages, key=document_hash):
         sample.append(passage)
         size += len(passage.encode())
         if size >= max_bytes:
@@ -71,8 +57,14 @@ def sample_passages(documents: list[str], max_bytes: int) -> list[str]:
     return sample
 
 
-def sample_text(source: Source, max_bytes: int) -> list[str]:
-    """All of a source's documents, or passages of it if it has over `max_bytes`."""
-    documents, _ = lowest_hashes([source], max_bytes)
+def within(documents: list[str], max_bytes: int) -> list[str]:
+    """The documents, or passages of them if they have `max_bytes` or more."""
     fits = sum(len(text.encode()) for text in documents) < max_bytes
-    return list(source.documents()) if fits else sample_passages(documents, max_bytes)
+    return documents if fits else sample_passages(documents, max_bytes)
+
+
+def sample_text(source: Source, max_bytes: int) -> list[str]:
+    """All of a source's documents, copies included, or passages of it if it is too long."""
+    distinct, _ = lowest_hashes([source], max_bytes)
+    sample = within(distinct, max_bytes)
+    return list(source.documents()) if sample is distinct else sample

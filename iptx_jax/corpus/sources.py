@@ -49,17 +49,6 @@ class Source:
                 if text.strip() and not (self.excluded and copy_hash(text) in self.excluded):
                     yield text
 
-    def batches(self, characters: int) -> Iterator[list[str]]:
-        batch, size = [], 0
-        for text in self.documents():
-            batch.append(text)
-            size += len(text)
-            if size >= characters:
-                yield batch
-                batch, size = [], 0
-        if batch:
-            yield batch
-
     def stored_bytes(self) -> int:
         return sum(path.stat().st_size for path in self.files) if self.files else tfds.stored_bytes(self.location)
 

@@ -26,9 +26,10 @@ def new_tokens_in(texts: Sequence[str], tokenizer: Tokenizer, expansion: Expansi
     """Those that are whole letters, three or more."""
     words = {token.id: token.text for token in expansion.tokens if _WORD.fullmatch(token.text)}
     for ids in tokenizer.encode(texts):
+        pieces = [tokenizer.raw([token]) for token in ids]
         for at, token in enumerate(ids):
             if token in words:
-                before = tokenizer.raw(ids[max(0, at - _CONTEXT_CHARACTERS) : at]).decode(errors="ignore")
+                before = b"".join(pieces[max(0, at - _CONTEXT_CHARACTERS) : at]).decode(errors="ignore")
                 yield before[-_CONTEXT_CHARACTERS:], words[token]
 
 

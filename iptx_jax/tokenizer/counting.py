@@ -19,6 +19,7 @@ import numpy as np
 import pyarrow as pa
 
 from iptx_jax.console import track
+from iptx_jax.corpus.passages import in_batches
 from iptx_jax.corpus.sources import Source
 from iptx_jax.settings import TokenizerSettings
 from iptx_jax.storage import digest, read_versioned, write_json
@@ -154,7 +155,7 @@ class Scan:
 
 def _scan_part(part: Source, seed: int, budget: float, whole_documents: bool) -> tuple[Counts, int, list[Any]]:
     scan, draw = Scan(part, budget), random.Random(seed).random
-    for batch in part.batches(_BATCH_CHARACTERS):
+    for batch in in_batches(part.documents(), _BATCH_CHARACTERS):
         pieces = [text[i : i + _LONGEST_CHUNK] for text in batch for i in range(0, len(text), _LONGEST_CHUNK)]
         texts = as_strings(pieces)
         if not whole_documents:

@@ -1,11 +1,15 @@
 """The files that stand beside tokenizer.json, and what they say about special tokens."""
 
+import itertools
 import shutil
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from iptx_jax.corpus.conversation import Conversation
+from iptx_jax.corpus.passages import cut_passages, in_batches
 from iptx_jax.errors import UserError
 from iptx_jax.storage import Json, read_optional_json, write_json
 from iptx_jax.tokenizer.chat import Chat
@@ -23,6 +27,10 @@ _IMPLIED_TOKENS = {
     "llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
 }
 _ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
+
+# `tokenizers` needs about a hundred times a text's size to encode it.
+_PART_BYTES = 2**20
+_BATCH_CHARACTERS = 2**21
 
 
 def _tokenizer_config(folder: Path, added: Json) -> Json:
@@ -99,12 +107,18 @@ class Tokenizer(Encoder):
     def vocabulary(self) -> Vocabulary:
         return read_vocabulary(self.folder)
 
-    def encode_documents(self, documents: Sequence[str]) -> list[list[int]]:
-        """Like `encode`, but a conversation goes through the chat template."""
+    def _encode_mixed(self, documents: Sequence[str]) -> list[list[int]]:
         chats = [each for each in documents if isinstance(each, Conversation)]
         rendered = iter(self.chat.encode(chats) if chats else [])
         plain = iter(self.encode([each for each in documents if not isinstance(each, Conversation)]))
         return [next(rendered if isinstance(each, Conversation) else plain) for each in documents]
+
+    def encode_documents(self, documents: Sequence[str]) -> list[np.ndarray]:
+        """Like `encode`, but in bounded memory, and a conversation goes through the chat template."""
+        parts = [list(cut_passages(text, _PART_BYTES)) for text in documents]
+        batches = in_batches(itertools.chain.from_iterable(parts), _BATCH_CHARACTERS)
+        encoded = (np.array(ids, np.int32) for batch in batches for ids in self._encode_mixed(batch))
+        return [np.concatenate(list(itertools.islice(encoded, len(each)))) for each in parts]
 
     def raw(self, ids: Iterable[int]) -> bytes:
         """What the ids spell, which need not be whole characters."""
