@@ -108,6 +108,20 @@ def test_a_cloze_item_continues_real_text_with_a_word_that_it_does_not_give_away
     assert {item.label for item in items} == {0, 1, 2, 3}
 
 
+@pytest.mark.slow
+def test_a_run_keeps_to_the_given_task_size_and_cloze_words(tiny_config, tmp_path, monkeypatch):
+    words = sorted({word for text in prose.documents("hi") for word in text.split()})[::2]
+    (terms := tmp_path / "terms.txt").write_text("\n".join(words), encoding="utf-8")
+    checks = {"tasks": {"words": str(write_task(tmp_path / "task.jsonl"))}, "task_items": 5, "samples": 0}
+    asked = []
+    monkeypatch.setattr(
+        "iptx_jax.results.score_choices", lambda *given: asked.append(given[2]) or choices.score_choices(*given)
+    )
+    iptx_jax.run(tmp_path / "run", tiny_config(checks=checks | {"cloze_items": 7, "cloze_terms": str(terms)}))
+    assert list(map(len, asked)) == [5, 7, 5, 7]
+    assert {choice.strip() for item in asked[1] for choice in item.choices} <= set(words)
+
+
 def test_loops_other_languages_and_broken_bytes_are_noticed():
     texts = {name: prose.documents(name) for name in ("en", "hi", "vi")}
     languages, unseen = writing.Languages(texts), {name: prose.documents(name, 20, seed=1) for name in texts}

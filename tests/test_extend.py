@@ -269,6 +269,12 @@ def test_auto_takes_marks_only_where_they_pay_and_transformers_follows(
     assert transformers.AutoTokenizer.from_pretrained(out)(texts).input_ids == Tokenizer(out).encode(texts)
 
 
+def test_a_phrase_has_no_more_words_than_asked(small_tokenizer, corpus, tmp_path):
+    options = {"new_tokens": 900, "split": "phrases", "max_phrase_words": 2}
+    expansion = iptx_jax.extend(small_tokenizer, tmp_path / "out", {"hi": corpus["hi"]}, **options)
+    assert max(len(token.text.split()) for token in expansion.tokens) == 2
+
+
 def test_with_no_new_tokens_the_split_rule_stays_unless_another_is_asked_for(small_tokenizer, corpus, tmp_path):
     for asked, taken in {"auto": "keep", "marks": "marks"}.items():
         expansion = iptx_jax.extend(small_tokenizer, tmp_path / asked, {"hi": corpus["hi"]}, new_tokens=0, split=asked)
