@@ -60,7 +60,9 @@ def test_t13_a_message_that_spells_a_marker_stays_text(chat_model):
 def test_a_run_trains_on_conversations_as_the_template_starts_them(tiny_config, chat_model, tmp_path):
     data, keep = write_chats(tmp_path / "hi.jsonl", chats("hi")), write_chats(tmp_path / "en.jsonl", chats("en"))
     config = tiny_config(model=str(chat_model), data={"hi": str(data)}, keep={"en": str(keep)})
-    scores = iptx_jax.run(tmp_path / "run", config)["sources"]
+    results = iptx_jax.run(tmp_path / "run", config | {"checks": {"samples": 1, "cloze_items": 0}})
+    scores = results["sources"]
+    assert results["writing"]["en"]["final"]["examples"][0]["prompt"].endswith("\n")
     assert scores["hi"]["times_fewer_tokens"] > 1.5
     assert scores["hi"]["bits_per_byte"]["stage2"] < scores["hi"]["bits_per_byte"]["swap"]
     tokenizer, cache = Tokenizer(tmp_path / "run/model"), TokenCache(locate(only(tmp_path, "run/steps/tokens-*/en")))

@@ -79,6 +79,11 @@ def _prompt(passage: str) -> str:
     return start[: max(start.rfind(" ", _PROMPT_CHARACTERS // 2), 0) or None]
 
 
+def _shown(prompt: str) -> str:
+    """A reply starts a new line, where a continuation runs on."""
+    return f"{prompt}\n" if isinstance(prompt, Conversation) else prompt
+
+
 def _token_figures(replies: list[list[int]], tokenizer: Tokenizer, new_ids: Collection[int]) -> tuple[float, float]:
     tokens = max(1, sum(map(len, replies)))
     characters = sum(len(tokenizer.raw(ids).decode(errors="ignore")) for ids in replies)
@@ -108,6 +113,6 @@ def check_writing(
             "reference_new_token_share": new_share,
             "characters_per_token": own_characters_a_token,
             "reference_characters_per_token": characters_a_token,
-            "examples": [{"prompt": str(x), "text": y} for x, y in zip(prompts[:_SHOWN], written, strict=False)],
+            "examples": [{"prompt": _shown(x), "text": y} for x, y in zip(prompts[:_SHOWN], written, strict=False)],
         }
     return figures
