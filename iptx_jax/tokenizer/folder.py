@@ -28,7 +28,7 @@ _IMPLIED_TOKENS = {
 }
 _ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
 
-# `tokenizers` needs about a hundred times a text's size to encode it.
+# `tokenizers` needs many times a text's size to encode it.
 _PART_BYTES = 2**20
 _BATCH_CHARACTERS = 2**21
 
