@@ -52,8 +52,8 @@ def _stage_values(stage: Stage) -> Json:
 class Inputs:
     def __init__(self, settings: RunSettings) -> None:
         if not settings.data:
-            alone = " that uses the terms, or run `iptx extend` for a tokenizer alone" * bool(settings.tokenizer.terms)
-            raise UserError(f"no text to train on; give --data NAME=PATH{alone}")
+            hint = " that uses the terms, or run `iptx extend` for a tokenizer alone"
+            raise UserError(f"no text to train on; give --data NAME=PATH{hint if settings.tokenizer.terms else ''}")
         if not settings.model:
             raise UserError("no model to adapt; give --model NAME or --model FOLDER")
         self.settings = settings

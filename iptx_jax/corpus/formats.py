@@ -4,7 +4,6 @@ import io
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 
@@ -46,13 +45,9 @@ def read_records(path: Path, form: str) -> Iterator[tuple[Json, str]]:
         yield record, where
 
 
-def _tools(record: Json) -> Any:
-    return next((value for name, value in record.items() if fold(name) == TOOLS), None)
-
-
 def _read_json_lines(path: Path, column: str) -> Iterator[str]:
     for record, where in read_records(path, f'{{"{column}": ...}}'):
-        yield as_text(record[find_column(record, column, where)], where, _tools(record))
+        yield as_text(record[find_column(record, column, where)], where, record)
 
 
 def _read_parquet(path: Path, column: str) -> Iterator[str]:
@@ -64,7 +59,7 @@ def _read_parquet(path: Path, column: str) -> Iterator[str]:
             names = [each for each in file.schema_arrow.names if each == name or fold(each) == TOOLS]
             records = (record for batch in file.iter_batches(1024, columns=names) for record in batch.to_pylist())
             for row, record in enumerate(records, start=1):
-                yield as_text(record[name], f"{path}, row {row}", _tools(record))
+                yield as_text(record[name], f"{path}, row {row}", record)
     except (pa.ArrowInvalid, OSError, UnicodeDecodeError) as error:
         raise UserError(f"{path}: not a whole Parquet file ({error}); get it again") from error
 

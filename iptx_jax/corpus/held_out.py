@@ -57,14 +57,16 @@ def sample_passages(documents: list[str], max_bytes: int) -> list[str]:
     return sample
 
 
+def _fit(documents: list[str], max_bytes: int) -> bool:
+    return sum(len(text.encode()) for text in documents) < max_bytes
+
+
 def within(documents: list[str], max_bytes: int) -> list[str]:
     """The documents, or passages of them if they have `max_bytes` or more."""
-    fits = sum(len(text.encode()) for text in documents) < max_bytes
-    return documents if fits else sample_passages(documents, max_bytes)
+    return documents if _fit(documents, max_bytes) else sample_passages(documents, max_bytes)
 
 
 def sample_text(source: Source, max_bytes: int) -> list[str]:
     """All of a source's documents, copies included, or passages of it if it is too long."""
     distinct, _ = lowest_hashes([source], max_bytes)
-    sample = within(distinct, max_bytes)
-    return list(source.documents()) if sample is distinct else sample
+    return list(source.documents()) if _fit(distinct, max_bytes) else sample_passages(distinct, max_bytes)

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from iptx_jax.corpus import conversation
 from iptx_jax.errors import UserError
+from iptx_jax.storage import Json
 
 MAX_CHARACTERS = 64 * 2**20  # Of a line, and of a document.
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
@@ -56,10 +57,12 @@ def find_column(names: Iterable[str], column: str, where: object) -> str:
     return matches[0]
 
 
-def as_text(value: Any, where: object, tools: Any = None) -> str:
+def as_text(value: Any, where: object, record: Json | None = None) -> str:
+    """`record` is the value's whole row, where a conversation's tools are."""
     if value is None:
         return ""
     if isinstance(value, list) and all(isinstance(message, dict) for message in value):
+        tools = next((cell for name, cell in (record or {}).items() if fold(name) == conversation.TOOLS), None)
         value = conversation.read_conversation(value, tools, where)
     if isinstance(value, bytes):
         value = value.decode(errors="surrogateescape")
