@@ -17,6 +17,7 @@ from iptx_jax.report.verdict import judge_run
 from iptx_jax.storage import Json, digest
 from iptx_jax.tokenizer.expansion import Expansion
 from iptx_jax.tokenizer.folder import Tokenizer
+from iptx_jax.tokenizer.pruning import surviving_pieces
 from iptx_jax.workdir import Workdir
 
 POINTS = ("base", "swap", "stage1", "stage2")
@@ -39,10 +40,12 @@ class Scoreboard:
 
     def _measure(self, model: Decoder, texts: Texts, point: str) -> Json:
         tokenizer, layout = self._tokenizer_at(point), self._inputs.layout
-        size = _PROBE_BYTES if point == "old-ids" else self._inputs.settings.eval_bytes
+        size, traded = self._inputs.settings.eval_bytes, {}
+        if point == "old-ids":
+            size, traded = _PROBE_BYTES, surviving_pieces(self._inputs.base_vocabulary, self._expansion.pruned)
         passages = {name: sample_passages(documents, size) for name, documents in texts.items()}
         return {
-            name: asdict(measure(model, tokenizer, each, layout, f"Scoring {name} ({point})"))
+            name: asdict(measure(model, tokenizer, each, layout, f"Scoring {name} ({point})", traded))
             for name, each in passages.items()
         }
 

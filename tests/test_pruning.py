@@ -3,6 +3,7 @@ import pytest
 
 import iptx_jax
 from iptx_jax.tokenizer.folder import Tokenizer
+from iptx_jax.tokenizer.pruning import surviving_pieces
 from iptx_jax.tokenizer.vocabulary import read_vocabulary
 from tests import builders, prose, reference_bpe
 
@@ -27,16 +28,24 @@ def test_pruning_trades_unused_leaves_at_a_fixed_size(request, corpus, tmp_path,
     assert after.encode(prose.documents("en")) == before.encode(prose.documents("en"))
     text = "x" + b"".join(map(old.raw, pruned.pruned)).decode(errors="ignore")
     assert after.decode(after.encode([text])[0]) == text
+    for token, pieces in surviving_pieces(old, pruned.pruned).items():
+        assert b"".join(new.raw(new.tokens[piece]) for piece in pieces) == old.raw(old.tokens[token])
 
 
 def test_the_models_rows_follow_a_pruned_vocabulary(tiny_config, tiny_model, tmp_path):
-    results = iptx_jax.run(tmp_path, tiny_config(tokenizer={"prune": True}, stage2={"steps": 0}))
-    old, new = (builders.tensors(folder)["model.embed_tokens.weight"] for folder in (tiny_model, tmp_path / "model"))
-    new_ids = [token["id"] for token in builders.read(tmp_path / "model/expansion.json")["tokens"]]
+    (tmp_path / "rare.txt").write_text(Tokenizer(tiny_model).decode(list(range(900, 999))))
+    config = tiny_config(tokenizer={"prune": True}, stage2={"steps": 0}, held_out={"en": str(tmp_path / "rare.txt")})
+    run = tmp_path / "run"
+    results = iptx_jax.run(run, config)
+    old, new = (builders.tensors(folder)["model.embed_tokens.weight"] for folder in (tiny_model, run / "model"))
+    new_ids = [token["id"] for token in builders.read(run / "model/expansion.json")["tokens"]]
     assert old.shape == new.shape
     assert np.flatnonzero((old != new).any(1)).tolist() == sorted(new_ids)
     scores = results["sources"]["hi"]["bits_per_byte"]
     assert scores["stage1"] < scores["swap"]
+    files = (builders.only(run, f"steps/score-{point}-*/result.json") for point in ("base", "old-ids"))
+    base, probe = (builders.read(file)["result"]["en"]["tokens"] for file in files)
+    assert probe > base  # The traded ids are spelled by their pieces.
 
 
 def test_pruning_more_than_there_is_is_refused(corpus, tmp_path):

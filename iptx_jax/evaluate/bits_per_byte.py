@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from iptx_jax.adapt.rows import Pieces
 from iptx_jax.corpus.conversation import Conversation
 from iptx_jax.evaluate.likelihood import Continuation, sequence_scores, shared_length
 from iptx_jax.models.decoder import Decoder
@@ -32,12 +33,23 @@ def _last_reply(conversation: Conversation, tokenizer: Tokenizer) -> tuple[Conti
     return Continuation(context, reply[: end + 1]), messages[last]["content"]
 
 
-def measure(model: Decoder, tokenizer: Tokenizer, texts: list[str], layout: Layout, label: str) -> Score:
-    """Each text is scored alone, after the start token. No end token is scored, as it stands for no bytes."""
+def _respelled(ids: list[int], spellings: Pieces) -> list[int]:
+    return [piece for token in ids for piece in spellings.get(token, [token])]
+
+
+def measure(
+    model: Decoder, tokenizer: Tokenizer, texts: list[str], layout: Layout, label: str, traded: Pieces | None = None
+) -> Score:
+    """Each text is scored alone, after the start token. No end token is scored, as it stands for no bytes.
+
+    `traded` respells those of the tokenizer's ids that mean something else to the model.
+    """
     plain = [text for text in texts if not isinstance(text, Conversation)]
     replies = [_last_reply(text, tokenizer) for text in texts if isinstance(text, Conversation)]
     sequences = [Continuation([tokenizer.start_id], ids) for ids in tokenizer.encode(plain)]
     sequences += [sequence for sequence, _ in replies]
+    if traded:
+        sequences = [Continuation(*(_respelled(ids, traded) for ids in sequence)) for sequence in sequences]
     nats, moved = sequence_scores(model, sequences, layout, label).sum(0).tolist()
     size = sum(len(text.encode()) for text in plain + [text for _, text in replies])
     tokens = sum(len(sequence.scored) for sequence in sequences)

@@ -21,6 +21,15 @@ def _parts(vocabulary: Vocabulary) -> dict[int, list[int]]:
     return {vocabulary.ids[token]: ids[offsets[i] : offsets[i + 1]].tolist() for i, token in enumerate(tokens)}
 
 
+def surviving_pieces(base: Vocabulary, pruned: list[str]) -> dict[int, list[int]]:
+    """For each id that was traded away, the ids that still spell its text. Parts are pruned after their wholes."""
+    parts = _parts(base) if pruned else {}
+    pieces: dict[int, list[int]] = {}
+    for token in (base.ids[each] for each in reversed(pruned)):
+        pieces[token] = [piece for part in parts[token] for piece in pieces.get(part, [part])]
+    return pieces
+
+
 def choose_leaves(vocabulary: Vocabulary, old_size: int, usage: np.ndarray) -> list[str]:
     """As many old tokens as there are new ones, least used first. A tie goes against the later id."""
     parts, wanted = _parts(vocabulary), len(vocabulary) - old_size
