@@ -37,7 +37,7 @@ def _worst_loss(seeds: Sequence[Json]) -> float:
 def _forgetting(seeds: Sequence[Json]) -> Iterator[str]:
     for name, source in seeds[0]["sources"].items():
         if source["kept"] and (change := _change(seeds, name)) > _TOLERANCE:
-            cure = "try a higher stage2.keep_share"
+            cure = "try a lower stage2.learning_rate"
             yield f"{name}, which was to be kept, is {change:.1%} worse in bits per byte ({cure})"
     for name, task in seeds[0]["tasks"].items():
         base, final = (_mean(seeds, "tasks", name, role, "accuracy") for role in ("base", "final"))
