@@ -106,14 +106,11 @@ def finish(hosts, status):
 
 
 @pytest.mark.slow
-def test_two_processes_give_the_losses_of_one_and_resume_its_checkpoint(single, tmp_path):
+def test_two_processes_resume_the_checkpoint_of_one_and_give_its_losses(single, tmp_path):
     config, expected = single
-    flags = ["--config", config, "--config.mesh.expert=2"]
-    finish(start_two_hosts("--workdir", tmp_path / "fresh", *flags), 0)
-    assert_same_training(tmp_path / "fresh", expected)
-    rewind(shutil.copytree(expected, tmp_path / "resumed"))
-    assert "from step 6" in finish(start_two_hosts("--workdir", tmp_path / "resumed", *flags), 0)[0]
-    assert_same_training(tmp_path / "resumed", expected)
+    rewind(resumed := shutil.copytree(expected, tmp_path / "resumed"))
+    assert "from step 6" in finish(start_two_hosts("--workdir", resumed, "--config", config), 0)[0]
+    assert_same_training(resumed, expected)
 
 
 def test_a_signal_to_one_host_makes_both_save_and_exit(tiny_config, tmp_path):
@@ -127,9 +124,10 @@ def test_a_signal_to_one_host_makes_both_save_and_exit(tiny_config, tmp_path):
 
 
 @pytest.mark.slow
-def test_e6_when_one_of_two_hosts_dies_the_other_says_so_and_one_device_resumes(single, tmp_path):
+def test_e6_two_hosts_give_the_losses_of_one_and_when_one_dies_the_other_says_so(single, tmp_path):
     config, expected = single
-    hosts = start_two_hosts("--workdir", tmp_path, "--config", config, "--config.checkpoint_every=3")
+    flags = ["--config", config, "--config.checkpoint_every=3", "--config.mesh.expert=2"]
+    hosts = start_two_hosts("--workdir", tmp_path, *flags)
     builders.wait_until(lambda: any(tmp_path.glob("steps/stage2-*/checkpoints/6*")), hosts)  # As that save begins.
     hosts[1].kill()
     hosts[1].communicate()
