@@ -25,6 +25,7 @@ import numpy as np
 from iptx_jax.hub import model_folder
 
 NEW_ROWS = 8192
+THEIR_MICRO_BATCH_TOKENS = 8192  # They hold several copies of the full logits, at 4.5 GB each for llama-1b.
 _LFM2 = {
     "vocab_size": 65536,
     "hidden_size": 512,
@@ -133,12 +134,15 @@ def time_transformers(folder: Path, task: str, arguments: argparse.Namespace) ->
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimiser = torch.optim.AdamW(trained, lr=1e-4, fused=True)
     ids = torch.tensor(random_ids(rows, arguments), device=device)
+    micro_batches = ids.split(max(1, THEIR_MICRO_BATCH_TOKENS // arguments.seq_len))
 
     def step() -> float:
-        with torch.autocast(device, torch.bfloat16, enabled=gpu), torch.set_grad_enabled(task != "scoring"):
-            loss = model(ids, labels=ids, use_cache=False).loss
+        for part in micro_batches:
+            with torch.autocast(device, torch.bfloat16, enabled=gpu), torch.set_grad_enabled(task != "scoring"):
+                loss = model(part, labels=part, use_cache=False).loss / len(micro_batches)
+            if task != "scoring":
+                loss.backward()
         if task != "scoring":
-            loss.backward()
             torch.nn.utils.clip_grad_norm_(trained, 1.0)
             optimiser.step()
             optimiser.zero_grad()

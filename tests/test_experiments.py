@@ -97,3 +97,12 @@ def test_the_growth_benchmark_times_a_command_at_two_sizes(data_folder, tiny_mod
     command, usual, seconds, gigabytes, tenfold, *_ = row.strip("| ").split(" | ")
     assert (command, usual, tenfold) == ("`eval`", "0.2 MB", "2 MB")
     assert min(float(seconds), float(gigabytes)) > 0
+
+
+@pytest.mark.slow
+def test_the_training_benchmark_times_both_sides(transformers, tiny_model):
+    flags = ["--model", tiny_model, "--tasks", "stage1", "--steps", "1", "--seq-len", "32"]
+    row = builders.script("scripts/benchmark_training.py", *flags).stdout.splitlines()[-1]
+    task, ours, theirs, ratio, *_ = row.replace(",", "").strip("| ").split(" | ")
+    assert task == "stage1"
+    assert float(ratio) == pytest.approx(float(ours) / float(theirs), abs=0.02, rel=0.02)
