@@ -1,29 +1,17 @@
 """Keeps output away from the base model, from other people's files, and from other commands."""
 
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
-import filelock
-
 from iptx_jax.errors import UserError
+from iptx_jax.locks import alone_in
 from iptx_jax.storage import atomic_folder
 
 
 def check_outside(output: Path, base: Path) -> None:
     if output.resolve().is_relative_to(base.resolve()) or base.resolve().is_relative_to(output.resolve()):
         raise UserError(f"{output} overlaps the base model's folder, which is never written to; choose another")
-
-
-@contextmanager
-def alone_in(folder: Path, lock: Path) -> Iterator[None]:
-    """The system frees the lock when the process ends, however it ends."""
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(filelock.FileLock(lock, blocking=False))
-        except filelock.Timeout as error:
-            raise UserError(f"another run is using {folder}; wait for it, or choose another folder") from error
-        yield
 
 
 def _check_replaceable(folder: Path, marker: str, own_files: Collection[str]) -> None:

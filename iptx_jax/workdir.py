@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from pathlib import Path
 from typing import Any
 
-import filelock
 import fsspec
 from etils import epath
 
@@ -15,7 +14,7 @@ from iptx_jax.console import say
 from iptx_jax.errors import UserError
 from iptx_jax.hosts import first_host_finds, is_first_host, meet, wait_for
 from iptx_jax.hub import Location
-from iptx_jax.outputs import alone_in
+from iptx_jax.locks import alone_in, holding
 from iptx_jax.storage import AnyPath, Json, atomic_folder, is_remote, read_versioned, write_bytes, write_json
 
 FORMAT_VERSION = 1
@@ -54,8 +53,8 @@ def _sign_of(folder: AnyPath) -> AnyPath:
 
 
 def in_turn(lock: AnyPath) -> AbstractContextManager[object]:
-    """Waits for other runs to free the lock. An object store has no locks."""
-    return filelock.FileLock(lock) if is_first_host() and not is_remote(lock) else nullcontext()
+    """Waits for other runs to free the lock."""
+    return holding(lock) if is_first_host() else nullcontext()
 
 
 class Workdir:
@@ -175,7 +174,6 @@ def open_workdir(root: AnyPath, steps: AnyPath) -> Iterator[Workdir]:
     with ExitStack() as stack:
         if is_first_host():
             root.mkdir(parents=True, exist_ok=True)
-            if not is_remote(root):
-                stack.enter_context(alone_in(Path(root), root / _LOCK))
+            stack.enter_context(alone_in(root, root / _LOCK))
             write_json(root / _MARKER, {"format_version": FORMAT_VERSION})
         yield Workdir(root, steps, Path(stack.enter_context(tempfile.TemporaryDirectory())))
