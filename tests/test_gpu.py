@@ -1,0 +1,79 @@
+"""On a real GPU, against the CPU. They run with `JAX_PLATFORMS=cuda,cpu pytest tests/test_gpu.py`."""
+
+import importlib
+import os
+import shutil
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import iptx_jax
+from iptx_jax.models.kernels import plain
+from tests import builders
+from tests.test_kernels import POSITIONS, normal, product_within_groups
+
+pytestmark = pytest.mark.skipif("cuda" not in os.environ["JAX_PLATFORMS"], reason="needs JAX_PLATFORMS=cuda,cpu")
+
+# Wide enough for the tuned kernels.
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 128}
+
+
+@pytest.fixture
+def tuned():
+    return importlib.import_module("iptx_jax.models.kernels.gpu")
+
+
+def assert_near_the_cpu(ours, theirs, dtype, *inputs):
+    def both(function, *arrays):
+        output, pull_back = jax.vjp(function, *arrays)
+        return output, *pull_back(jnp.cos(jnp.arange(output.size)).reshape(output.shape).astype(output.dtype))
+
+    found = jax.jit(partial(both, ours))(*(jnp.asarray(each, dtype) for each in inputs))
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.jit(partial(both, theirs))(*inputs)
+    for one, other in zip(found, expected, strict=True):
+        assert np.linalg.norm(np.asarray(one, np.float32) - np.asarray(other)) < 0.015 * np.linalg.norm(other)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width", "window"),
+    [("bfloat16", 64, None), ("bfloat16", 128, 70), ("bfloat16", 80, None), ("float32", 64, None)],
+)
+def test_attention_keeps_to_documents_and_windows(tuned, dtype, width, window):
+    ours, theirs = (partial(each.attend, positions_BL=POSITIONS, window=window) for each in (tuned, plain))
+    assert_near_the_cpu(ours, theirs, dtype, *(normal(1, 256, heads, width) for heads in (6, 2, 2)))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_the_grouped_product_matches_the_plain_one(tuned, dtype):
+    products = (partial(product_within_groups, each.grouped_product) for each in (tuned, plain))
+    assert_near_the_cpu(*products, dtype, normal(256, 128), normal(4, 128, 256))
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2-moe"])
+def test_a_run_gives_the_cpus_losses_and_resumes(tiny_config, tmp_path, family):
+    base = builders.write_model(tmp_path / "base", family, dtype="bfloat16", **WIDE)
+    rates = {"stage1": {"learning_rate": 4e-3}, "stage2": {"learning_rate": 3e-4}}
+    config = tiny_config(model=str(base), seq_len=128, export_dtype="float32", **rates)
+    command = "run", "--config", builders.write_config(tmp_path / "config.py", config), "--workdir"
+    gpu, cpu, resumed = tmp_path / "gpu", tmp_path / "cpu", tmp_path / "resumed"
+    builders.iptx(*command, gpu)
+    builders.iptx(*command, cpu, env=os.environ | {"JAX_PLATFORMS": "cpu"})
+    np.testing.assert_allclose(builders.losses(gpu), builders.losses(cpu), rtol=0.01)
+    scores = [builders.read(each / "results.json")["sources"]["hi"]["bits_per_byte"] for each in (gpu, cpu)]
+    assert scores[0] == pytest.approx(scores[1], rel=0.01)
+
+    shutil.copytree(gpu / "steps", resumed / "steps")
+    shutil.copy(gpu / "workdir.json", resumed)
+    shutil.rmtree(builders.only(resumed, "steps/stage2-*/checkpoints/6"))
+    builders.iptx(*command, resumed)
+    np.testing.assert_allclose(builders.losses(resumed), builders.losses(gpu), rtol=1e-3)
+
+
+def test_generation_repeats_with_a_seed(tmp_path):
+    base = builders.write_model(tmp_path / "base", **WIDE)
+    first, second = (iptx_jax.generate(base, "The", max_tokens=8, temperature=1, seed=3) for _ in range(2))
+    assert first and first == second
