@@ -33,7 +33,7 @@ domain() {  # The flags begin with --model MODEL.
 }
 
 compression() {
-    python "$here/compression.py" "$data" --out "$runs/compression"
+    python "$here/languages.py" "$data" --out "$runs/compression"
     keep_results compression
 }
 

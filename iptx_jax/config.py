@@ -6,9 +6,8 @@ import difflib
 import glob
 import runpy
 import sysconfig
-import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from iptx_jax.errors import UserError
 from iptx_jax.hub import Location
 from iptx_jax.settings import LENGTH_UNITS, RunSettings, columns_by_source
 
-Config: typing.TypeAlias = ConfigDict | Mapping[str, Any]
+type Config = ConfigDict | Mapping[str, Any]
 
 
 def default_config() -> ConfigDict:
@@ -61,7 +60,7 @@ def read_config_file(location: Location) -> ConfigDict:
     return names["config"]
 
 
-def _unknown_key(key: str, known: typing.Iterable[str]) -> UserError:
+def _unknown_key(key: str, known: Iterable[str]) -> UserError:
     close = difflib.get_close_matches(key, list(known), n=1)
     return UserError(
         f"unknown config key '{key}'; " + (f"did you mean '{close[0]}'?" if close else "see docs/training.md")
@@ -70,7 +69,7 @@ def _unknown_key(key: str, known: typing.Iterable[str]) -> UserError:
 
 def _convert(value: Any, kind: Any, key: str) -> Any:
     """Checks a value against its field's type. A string, as flags give, is parsed as that type."""
-    if typing.get_origin(kind) is types.UnionType:
+    if typing.get_origin(kind) is typing.Union:
         return None if value is None or str(value).lower() == "none" else _convert(value, typing.get_args(kind)[0], key)
     if typing.get_origin(kind) is dict and isinstance(value, Mapping):
         return {name: _convert(each, typing.get_args(kind)[1], f"{key}.{name}") for name, each in value.items()}

@@ -3,12 +3,9 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
-from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-
-T = TypeVar("T")
 
 _SECONDS_BETWEEN_LOG_LINES = 30
 
@@ -26,7 +23,7 @@ def describe_runtimes(obstacles: Mapping[str, str | None]) -> str:
     return f"Reproduced exactly by {exact}." + "".join(others)
 
 
-def track(items: Sequence[T], label: str, status: dict[str, str] | None = None) -> Iterator[T]:
+def track[T](items: Sequence[T], label: str, status: dict[str, str] | None = None) -> Iterator[T]:
     """Yields the items under a progress bar, or with a line now and then if stderr is a log file.
 
     The caller may keep `status` up to date with figures to show beside the time left.

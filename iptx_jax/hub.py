@@ -7,7 +7,7 @@ from pathlib import Path
 from iptx_jax.console import console
 from iptx_jax.errors import UserError
 
-Location = str | os.PathLike[str]
+type Location = str | os.PathLike[str]
 
 # Neither list names a pickle or a Python file, so none is ever downloaded.
 _SMALL_FILES = ["*.json", "*.jinja"]

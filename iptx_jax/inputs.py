@@ -26,7 +26,7 @@ from iptx_jax.tokenizer.vocabulary import read_vocabulary
 
 FORMAT_VERSION = 1
 
-Texts = dict[str, list[str]]  # Documents by source name.
+type Texts = dict[str, list[str]]  # Documents by source name.
 
 
 @dataclass(frozen=True)

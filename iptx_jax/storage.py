@@ -16,7 +16,7 @@ import orjson
 
 from iptx_jax.errors import UserError
 
-Json = dict[str, Any]
+type Json = dict[str, Any]
 AnyPath = Any  # A pathlib path, or an etils one, which may be on gs://.
 
 FREE_SPACE = "free some space and repeat the command"

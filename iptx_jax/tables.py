@@ -58,7 +58,7 @@ def _cell(value: float | None, style: str) -> str:
     return "-" if value is None else format(value, style)
 
 
-def print_expansion(expansion: "Expansion") -> None:
+def print_expansion(expansion: Expansion) -> None:
     traded = f", in place of {len(expansion.pruned):,} old ones" if expansion.pruned else ""
     print(f"Added {len(expansion.tokens):,} tokens{traded}: {expansion.base_size:,} -> {expansion.size:,}.")
     print(f"Split rule: {expansion.split} ({expansion.split_reason}).")
@@ -88,7 +88,7 @@ def print_expansion(expansion: "Expansion") -> None:
         print(note)
 
 
-def print_profile(profile: "Profile") -> None:
+def print_profile(profile: Profile) -> None:
     print("A ceiling is the most times fewer tokens that a split rule allows, however many are added.")
     _print_table(
         ["source", "tokens/char", "tokens/word", "ceiling: keep", "marks", "phrases"],

@@ -23,7 +23,7 @@ from iptx_jax.hub import model_folder
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 UNCHECKED = ["--config.checks.samples=0", "--config.checks.cloze_items=0"]
 
-Job = tuple[str, list[object]]  # What its size is, and its arguments.
+type Job = tuple[str, list[object]]  # What its size is, and its arguments.
 
 
 class Jobs:

@@ -3,7 +3,8 @@
 #
 #   scripts/launch_tpu.sh TPU_NAME ZONE --workdir gs://BUCKET/run --config configs/report.py --data ...
 #
-# The run's flags are read on the hosts, in their copy of the checkout. They need Python 3.11 or later there.
+# The run's flags are read on the hosts, in their copy of the checkout. Their own Python is too old, so uv
+# fetches the one that .python-version names.
 set -euo pipefail
 [ $# -ge 3 ] || { echo "usage: $0 TPU_NAME ZONE RUN_FLAGS..." >&2; exit 2; }
 tpu=$1
@@ -18,6 +19,7 @@ git ls-files -z --cached --others --exclude-standard | tar --null --files-from -
 gcloud compute tpus tpu-vm scp "$scratch/iptx_jax.tar.gz" "$tpu:" "${everywhere[@]}"
 gcloud compute tpus tpu-vm ssh "$tpu" "${everywhere[@]}" --command \
     "mkdir -p iptx_jax && tar -xzf iptx_jax.tar.gz -C iptx_jax && cd iptx_jax &&
-     python3 -m venv .venv && .venv/bin/pip install --quiet '.[tpu]'"
+     python3 -m venv .venv-uv && .venv-uv/bin/pip install --quiet uv &&
+     .venv-uv/bin/uv venv --quiet --allow-existing && .venv-uv/bin/uv pip install --quiet --python .venv '.[tpu]'"
 gcloud compute tpus tpu-vm ssh "$tpu" "${everywhere[@]}" --command \
     "cd iptx_jax && .venv/bin/iptx run --distributed $(printf '%q ' "$@")"

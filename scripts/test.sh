@@ -4,9 +4,8 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-[ -d .venv ] || python3 -m venv .venv
-# PyTorch comes through pip, which honours a local index of CPU builds; uv installs the rest far faster.
-.venv/bin/python -m pip install --quiet --no-compile uv torch==2.13.0
+[ -d .venv ] || "python$(cat .python-version)" -m venv .venv
+.venv/bin/python -m pip install --quiet uv
 .venv/bin/uv pip install --quiet --python .venv --editable '.[test,reference]'
 
 PATH=$PATH:$PWD/.venv/llama.cpp/bin

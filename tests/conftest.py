@@ -2,7 +2,6 @@ import importlib.util
 import os
 import shutil
 import tempfile
-from importlib.metadata import version
 from pathlib import Path
 
 import filelock
@@ -16,9 +15,7 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(tempfile.gettempdir(
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 if os.environ["JAX_PLATFORMS"] == "cpu":
-    # The older emitters compile in a third less time. XLA refuses a flag that it no longer has.
-    emitters = " --xla_cpu_use_fusion_emitters=false" if version("jaxlib").startswith("0.10.") else ""
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + emitters)
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

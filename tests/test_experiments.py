@@ -71,7 +71,7 @@ def data_folder(corpus, tmp_path):
 
 def test_compression_counts_each_language_by_size_and_rule(small_tokenizer, data_folder, tmp_path):
     flags = ["--model", small_tokenizer, "--new-tokens", "20", "300", "--out", tmp_path]
-    builders.script("experiments/compression.py", data_folder, *flags)
+    builders.script("experiments/languages.py", data_folder, *flags)
     rows = csv.DictReader((tmp_path / "results.csv").read_text().splitlines())
     saved = {(x["language"], x["split"], x["new_tokens"]): float(x["times_fewer_tokens"]) for x in rows}
     assert saved["hi", "auto", "300"] > saved["hi", "keep", "300"] > saved["hi", "keep", "20"] > 1

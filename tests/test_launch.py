@@ -25,7 +25,8 @@ def launch(folder, script, *arguments):
 def test_every_tpu_host_gets_the_checkout_and_the_flags_as_typed(tmp_path):
     stand_in(tmp_path / "gcloud", f'cd {tmp_path}; if [ $4 = scp ]; then cp "$5" .; else bash -c "${{@: -1}}"; fi')
     stand_in(tmp_path / "python3", "true")
-    stand_in(tmp_path / "iptx_jax/.venv/bin/pip", "test -f pyproject.toml")
+    stand_in(tmp_path / "iptx_jax/.venv-uv/bin/pip", "true")
+    stand_in(tmp_path / "iptx_jax/.venv-uv/bin/uv", "test -f pyproject.toml -a -f .python-version")
     stand_in(tmp_path / "iptx_jax/.venv/bin/iptx", 'printf "%s\\n" "$@"')
     assert launch(tmp_path, "launch_tpu.sh", "pod", "zone", *FLAGS) == (0, ["run", "--distributed", *FLAGS])
 

@@ -27,7 +27,7 @@ class Batch(NamedTuple):
     targets: Any
 
     @classmethod
-    def empty(cls, rows: int, length: int) -> "Batch":
+    def empty(cls, rows: int, length: int) -> Batch:
         ids, positions = np.zeros((2, rows, length), np.int32)
         return cls(ids, positions, np.full((rows, length), NO_TARGET, np.int32))
 

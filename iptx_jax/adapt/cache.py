@@ -73,7 +73,9 @@ def _framed(document: str, ids: np.ndarray) -> np.ndarray:
 
 
 def _encode(documents: list[str], tokenizer: Tokenizer) -> bytes:
-    return b"".join(each.tobytes() for each in map(_framed, documents, tokenizer.encode_documents(documents)))
+    return b"".join(
+        each.tobytes() for each in map(_framed, documents, tokenizer.encode_documents(documents), strict=True)
+    )
 
 
 def _listing(folder: AnyPath, part: int) -> AnyPath:

@@ -54,7 +54,7 @@ class Checkpoints:
                 cleanup_tmp_directories=True,
             )
 
-    def __enter__(self) -> "Checkpoints":
+    def __enter__(self) -> Checkpoints:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:

@@ -24,7 +24,7 @@ from iptx_jax.models.layout import Layout, release_freed_memory
 from iptx_jax.settings import RunSettings, Stage
 from iptx_jax.storage import AnyPath, Json
 
-Measure = Callable[[Decoder, str], dict[str, float]]  # Bits per byte on the "validation" or "evaluation" text.
+type Measure = Callable[[Decoder, str], dict[str, float]]  # Bits per byte on the "validation" or "evaluation" text.
 
 _STEPS_BETWEEN_CURVE_POINTS = 20  # Any closer, and scoring would take longer than training.
 

@@ -15,7 +15,7 @@ from iptx_jax.models.layout import Layout
 from iptx_jax.models.sharding import AXES, BATCH, on_each_device
 from iptx_jax.models.table import Table, take_rows
 
-Parts = tuple[jax.Array, ...]  # A head's old rows, then its new ones if it has any.
+type Parts = tuple[jax.Array, ...]  # A head's old rows, then its new ones if it has any.
 
 _TOKENS = P(BATCH, "tensor")  # Every device takes its own tokens, with the whole head.
 

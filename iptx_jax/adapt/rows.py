@@ -15,7 +15,7 @@ from iptx_jax.models.layers import Buffer
 from iptx_jax.models.sharding import constrain_by_rule
 from iptx_jax.tokenizer.vocabulary import Vocabulary
 
-Pieces = Mapping[int, Sequence[int]]  # For each new id, the base's ids that it stands for.
+type Pieces = Mapping[int, Sequence[int]]  # For each new id, the base's ids that it stands for.
 
 _COUNTED_TOKENS = 2**22  # Of each source, for the pieces' frequencies.
 

@@ -20,7 +20,7 @@ from iptx_jax.models.layout import Layout
 from iptx_jax.models.sharding import constrain_by_rule, sharding_of
 from iptx_jax.settings import Stage
 
-Arrays = dict[str, Any]
+type Arrays = dict[str, Any]
 
 # By default the CPU compiler starts every operation as early as it can, and so holds far more at once.
 _FRUGAL = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}

@@ -54,11 +54,11 @@ class Progress(NamedTuple):
     tokens: Any
 
     @classmethod
-    def of(cls, teachers: jax.Array, losses: jax.Array, count: int) -> "Progress":
+    def of(cls, teachers: jax.Array, losses: jax.Array, count: int) -> Progress:
         owned = teachers[..., None] == jnp.arange(count)
         return cls(jnp.einsum("blt,bl->t", owned, losses, precision="highest"), owned.sum((0, 1), jnp.float32))
 
-    def after(self, step: "Progress", fresh: jax.Array) -> "Progress":
+    def after(self, step: Progress, fresh: jax.Array) -> Progress:
         fade = jnp.where(fresh & (step.tokens > 0), _MEMORY, 1)
         return Progress(fade * self.nats + fresh * step.nats, fade * self.tokens + fresh * step.tokens)
 

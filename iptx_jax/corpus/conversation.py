@@ -20,7 +20,7 @@ class Conversation(str):
     tools: list[Json] | None
 
     @classmethod
-    def of(cls, messages: list[Json], tools: list[Json] | None = None) -> "Conversation":
+    def of(cls, messages: list[Json], tools: list[Json] | None = None) -> Conversation:
         conversation = cls("\n".join(message["content"] for message in messages))
         conversation.messages, conversation.tools = messages, tools
         return conversation

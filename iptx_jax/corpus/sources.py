@@ -17,7 +17,7 @@ from iptx_jax.hub import Location
 from iptx_jax.settings import check_range
 from iptx_jax.storage import digest, digest_files
 
-Locations = Mapping[str, Location]
+type Locations = Mapping[str, Location]
 
 _PART_BYTES = 2**24
 _MAX_PARTS = 8192
@@ -52,7 +52,7 @@ class Source:
     def stored_bytes(self) -> int:
         return sum(path.stat().st_size for path in self.files) if self.files else tfds.stored_bytes(self.location)
 
-    def parts(self, max_bytes: float = math.inf) -> list["Source"]:
+    def parts(self, max_bytes: float = math.inf) -> list[Source]:
         """The source in consecutive pieces that can be read apart. One file is never divided.
 
         A source of over `max_bytes` gives only evenly spaced pieces, of about that size together.

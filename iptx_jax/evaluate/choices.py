@@ -1,5 +1,6 @@
 """Multiple choice, by the likelihood of each choice's text, which compares across tokenizers."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -42,8 +43,7 @@ def choice_losses(decoding: Decoding, tokenizer: Tokenizer, items: Sequence[Item
     order = sorted(range(len(items)), key=lambda at: (max(map(len, encoded[at][1])).bit_length(), len(encoded[at][0])))
     size = _ITEMS_A_DEVICE * decoding.shards
     losses: dict[int, np.ndarray] = {}
-    for first in track(range(0, len(order), size), label):
-        rows = order[first : first + size]
+    for rows in track(list(itertools.batched(order, size, strict=False)), label):
         contexts, choices = zip(*(encoded[row] for row in rows), strict=True)
         losses |= dict(zip(rows, decoding.losses(contexts, choices, size), strict=True))
     return [losses[row] for row in range(len(items))]

@@ -19,7 +19,7 @@ _CONTEXT_CHARACTERS = 120
 _SHORTEST_CONTEXT = 20
 _WORD = regex.compile(r" ?\p{L}[\p{L}\p{M} ]{2,}")
 
-Occurrence = tuple[str, str]  # The text before a word, and the word.
+type Occurrence = tuple[str, str]  # The text before a word, and the word.
 
 
 def new_tokens_in(texts: Sequence[str], tokenizer: Tokenizer, expansion: Expansion) -> Iterator[Occurrence]:

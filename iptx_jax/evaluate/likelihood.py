@@ -1,5 +1,6 @@
 """The loss of many sequences, each scored alone, packed into few rows."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -70,7 +71,7 @@ def _pack(windows: list[_Window], length: int) -> list[list[_Window]]:
     return rows
 
 
-def _as_batch(rows: list[list[_Window]], length: int, wanted: range) -> Batch:
+def _as_batch(rows: Sequence[list[_Window]], length: int, wanted: range) -> Batch:
     batch = Batch.empty(len(wanted), length)
     for row, windows in enumerate(rows[wanted.start : wanted.stop]):
         span = row, slice(sum(len(window.ids) for window in windows))
@@ -89,10 +90,10 @@ def sequence_scores(model: Decoder, sequences: Sequence[Continuation], layout: L
     rows = _pack(windows, length)
     size = batch_shards(layout.mesh) * max(1, layout.micro_batch_tokens // length)
     sums = np.zeros((len(sequences), 2))
-    for first in track(range(0, len(rows), size), label):
-        batch = distribute(partial(_as_batch, rows[first : first + size], length), (1, size, length), layout)
+    for group in track(list(itertools.batched(rows, size, strict=False)), label):
+        batch = distribute(partial(_as_batch, group, length), (1, size, length), layout)
         scores = np.asarray(batch_scores(model, batch, layout), float)[0].transpose(1, 2, 0)
-        for row, row_scores in zip(rows[first : first + size], scores, strict=False):
+        for row, row_scores in zip(group, scores, strict=False):
             starts = np.cumsum([0] + [len(window.ids) for window in row[:-1]])
             np.add.at(sums, [window.owner for window in row], np.add.reduceat(row_scores, starts))
     return sums

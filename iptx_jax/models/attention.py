@@ -11,7 +11,7 @@ from iptx_jax.models import kernels
 from iptx_jax.models.layers import Linear, Norm
 from iptx_jax.models.spec import Compute, Rope, Spec
 
-Turn = tuple[jax.Array, jax.Array] | None
+type Turn = tuple[jax.Array, jax.Array] | None
 
 
 def frequencies(rope: Rope, head_width: int) -> np.ndarray:
@@ -42,7 +42,7 @@ class Past(NamedTuple):
     values_BHSK: jax.Array
     length: jax.Array
 
-    def extended(self, k: jax.Array, v: jax.Array) -> "Past":
+    def extended(self, k: jax.Array, v: jax.Array) -> Past:
         keys = jax.lax.dynamic_update_slice_in_dim(self.keys_BHSK, k.swapaxes(1, 2), self.length, 2)
         values = jax.lax.dynamic_update_slice_in_dim(self.values_BHSK, v.swapaxes(1, 2), self.length, 2)
         return Past(keys, values, self.length + k.shape[1])

@@ -13,7 +13,7 @@ from matplotlib.ticker import EngFormatter
 from iptx_jax.report.figures import BASE_ROW, Summary, compare
 from iptx_jax.storage import Json
 
-Runs = Mapping[str, Sequence[Json]]  # Each arm's results, a seed at a time.
+type Runs = Mapping[str, Sequence[Json]]  # Each arm's results, a seed at a time.
 
 _COLUMNS = 3
 _HEADROOM = 1.7  # A bad start may be many times the final score, and would flatten the rest.

@@ -7,8 +7,8 @@ from iptx_jax.storage import Json
 
 BASE_ROW = "(base model)"
 
-Figures = dict[str, float]  # By FIGURE, or by NAME.FIGURE for a source or a task.
-Summary = dict[str, Json]  # A `mean` and an `sd` for each figure.
+type Figures = dict[str, float]  # By FIGURE, or by NAME.FIGURE for a source or a task.
+type Summary = dict[str, Json]  # A `mean` and an `sd` for each figure.
 
 _WRITING = ("looping", "in_language", "valid_utf8", "new_token_share", "characters_per_token")
 

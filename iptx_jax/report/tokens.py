@@ -7,7 +7,7 @@ import regex
 
 from iptx_jax.tokenizer.folder import Tokenizer
 
-Groups = list[list[Any]]  # Pairs, as JSON has them.
+type Groups = list[list[Any]]  # Pairs, as JSON has them.
 
 _CLUSTERS = 70
 _LINES_TO_TRY = 200

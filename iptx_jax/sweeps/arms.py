@@ -14,7 +14,7 @@ from iptx_jax.storage import Json, digest
 
 _FORM = 'ARMS = {"slow": {"stage2.learning_rate": 1e-5}, "fast": {"stage2.learning_rate": 1e-4}}'
 
-Measure = Callable[[str, RunSettings], Mapping[str, float]]  # More figures, from an arm's model folder.
+type Measure = Callable[[str, RunSettings], Mapping[str, float]]  # More figures, from an arm's model folder.
 
 
 @dataclass(frozen=True)

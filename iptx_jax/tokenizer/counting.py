@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import joblib
 import numpy as np
@@ -26,8 +26,7 @@ from iptx_jax.storage import digest, read_versioned, write_json
 from iptx_jax.tokenizer.splitting import Splitter
 from iptx_jax.tokenizer.strings import as_strings, code_points, cut_further, string_buffers
 
-T = TypeVar("T")
-Shelf = Callable[[str, Callable[[Path], object]], Path]  # Keeps a folder under a key, and fills it the first time.
+type Shelf = Callable[[str, Callable[[Path], object]], Path]  # Keeps a folder under a key, and fills it the first time.
 
 FORMAT_VERSION = 1
 
@@ -58,7 +57,7 @@ class Counts:
     def cost(self) -> int:
         return _COST_PER_BYTE * len(string_buffers(self.strings)[0]) + _COST_PER_WORD * len(self.strings)
 
-    def thin(self, budget: float) -> "Counts":
+    def thin(self, budget: float) -> Counts:
         """Drops rare strings at random and raises the survivors' counts to match, so sums stay unbiased."""
         thinned, floor = self, self.floor  # The present floor first, for strings added since it was set.
         while thinned.cost > budget:
@@ -68,7 +67,7 @@ class Counts:
             floor += 1 + floor // 4
         return thinned
 
-    def slices(self) -> Iterator["Counts"]:
+    def slices(self) -> Iterator[Counts]:
         _, offsets = string_buffers(self.strings)
         bounds = np.unique([*np.searchsorted(offsets, range(0, offsets[-1], _SLICE_BYTES)), len(self.counts)])
         for start, stop in itertools.pairwise(bounds):
@@ -126,7 +125,7 @@ class Scan:
         write_json(folder / f"{self.source.name}.json", {"format_version": FORMAT_VERSION, **facts})
 
     @classmethod
-    def read(cls, source: Source, budget: float, folder: Path) -> "Scan":
+    def read(cls, source: Source, budget: float, folder: Path) -> Scan:
         scan, facts = cls(source, budget), read_versioned(folder / f"{source.name}.json", FORMAT_VERSION)
         table = pa.ipc.open_file(folder / f"{source.name}.arrow").read_all()
         strings, counts = (column.combine_chunks() for column in table.columns)
@@ -193,7 +192,7 @@ class WordCounter:
         if sum(source.stored_bytes() for source in sources) < _BYTES_WORTH_WORKERS:
             self._workers = 1
 
-    def _map(self, function: Callable[..., T], calls: Iterable[tuple[Any, ...]]) -> Iterator[T]:
+    def _map[T](self, function: Callable[..., T], calls: Iterable[tuple[Any, ...]]) -> Iterator[T]:
         # Workers make no cycles, so collecting only slows them.
         parallel = joblib.Parallel(
             self._workers, return_as="generator", max_nbytes=None, batch_size=1, initializer=gc.disable

@@ -52,7 +52,7 @@ class Expansion:
         write_json(folder / FILE_NAME, {"format_version": FORMAT_VERSION, **vars(self)}, compact=True)
 
     @classmethod
-    def read(cls, folder: Path) -> "Expansion":
+    def read(cls, folder: Path) -> Expansion:
         content = read_versioned(folder / FILE_NAME, FORMAT_VERSION)
         del content["format_version"]
         content["sources"] = {name: SourceSummary(**source) for name, source in content["sources"].items()}

@@ -48,12 +48,12 @@ class Vocabulary:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def copy(self) -> "Vocabulary":
+    def copy(self) -> Vocabulary:
         other = copy.copy(self)
         other.ids, other.tokens, other.merges = dict(self.ids), list(self.tokens), list(self.merges)
         return other
 
-    def cuts_like(self, other: "Vocabulary") -> bool:
+    def cuts_like(self, other: Vocabulary) -> bool:
         return (self.normalizer, self.pre_tokenizer) == (other.normalizer, other.pre_tokenizer)
 
     def raw(self, token: str) -> bytes:

@@ -10,7 +10,7 @@ flags.FLAGS.mark_as_parsed()  # Or tokamax would parse the command line, and fai
 _BLOCK = 128
 
 
-def _implementation() -> "tokamax.DotProductAttentionImplementation | None":
+def _implementation() -> tokamax.DotProductAttentionImplementation | None:
     """On a GPU, tokamax picks the best that the card has. Only Triton can be lowered without one."""
     return None if jax.default_backend() == "gpu" else "triton"
 

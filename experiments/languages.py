@@ -1,6 +1,6 @@
 """How many tokens each language saves, by the size of the vocabulary and the split rule.
 
-    python experiments/compression.py DATA --out runs/compression
+    python experiments/languages.py DATA --out runs/compression
 
 DATA holds corpus/LANGUAGE.jsonl.gz to learn from and parallel/LANGUAGE.txt to count on. English is kept, and the
 other languages share the new tokens. It writes results.csv and results.png.
