@@ -33,8 +33,8 @@ def join_hosts(coordinator: str | None = None, processes: int | None = None, pro
             coordinator_bind_address=coordinator,
         )
     if jax.default_backend() == "cpu":
-        # Only the first host fills that cache, and on JAX 0.12 its cached programs deadlock with the others' new ones.
-        jax.config.update("jax_enable_compilation_cache", False)
+        # CPU hosts deadlock unless their programs are identical, down to the Python call stacks noted in them.
+        jax.config.update("jax_traceback_in_locations_limit", 0)
     console.quiet = not is_first_host()
 
 
