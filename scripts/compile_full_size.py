@@ -2,21 +2,22 @@
 
     python scripts/compile_full_size.py configs/lfm2_8b_a1b.py --devices 256
 
-Each stage's step is lowered for TPU and for CUDA, with their kernels, and compiled for simulated CPU devices.
+Each stage's step is lowered for TPU and for an H100, with their kernels, and compiled for simulated CPU devices.
 The CPU compiler has neither those kernels nor bfloat16 arithmetic, so that step uses the plain ones in float32,
-and its memory is printed beside the plan's estimate for the same settings. CUDA needs tokamax on JAX 0.10.
+and its memory is printed beside the plan's estimate for the same settings. CUDA needs tokamax.
 """
 
 import argparse
 import dataclasses
-import logging
 import time
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import backend
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -30,7 +31,13 @@ from iptx_jax.models.sharding import BATCH, make_mesh
 from iptx_jax.planning import stage_models
 from iptx_jax.settings import RunSettings
 
-KERNEL_CALLS = {"tpu": "tpu_custom_call", "cuda": "__gpu$xla.gpu.triton"}
+KERNEL_CALLS = {"tpu": "tpu_custom_call", "cuda": "@mosaic_gpu_v2"}
+
+
+def stand_in_gpu(capability: str, cores: int = 132) -> AbstractContextManager[Any]:
+    """Kernels are chosen and tiled for the card that JAX reports."""
+    card = mock.Mock(platform="gpu", device_kind="NVIDIA", compute_capability=capability, core_count=cores)
+    return mock.patch.object(backend, "get_default_device", lambda: card)
 
 
 def trace_step(settings: RunSettings, stage: str, platform: str) -> Any:
@@ -48,13 +55,7 @@ def trace_step(settings: RunSettings, stage: str, platform: str) -> Any:
 
 
 def lower(settings: RunSettings, stage: str, platform: str) -> None:
-    context: Any = nullcontext()
-    if platform == "cuda":
-        import tokamax
-
-        logging.getLogger("absl").setLevel(logging.ERROR)  # It has no tuning results for a CPU, and says so.
-        context = tokamax.config.cross_compile(True)
-    with context:
+    with stand_in_gpu("9.0") if platform == "cuda" else nullcontext():
         traced = trace_step(settings, stage, platform.replace("cuda", "gpu"))
         program = traced.lower(lowering_platforms=(platform,)).as_text()
     print(f"{stage} lowers for {platform} with {program.count(KERNEL_CALLS[platform])} kernel calls")

@@ -1,6 +1,5 @@
 """On a real GPU, against the CPU. They run with `JAX_PLATFORMS=cuda,cpu pytest tests/test_gpu.py`."""
 
-import importlib
 import os
 import shutil
 from functools import partial
@@ -11,46 +10,38 @@ import numpy as np
 import pytest
 
 import iptx_jax
+from iptx_jax.models import kernels
 from iptx_jax.models.kernels import plain
+from iptx_jax.models.spec import Compute
 from tests import builders
-from tests.test_kernels import POSITIONS, normal, product_within_groups
+from tests.test_kernels import POSITIONS, normal, product_within_groups, with_gradients
 
 pytestmark = pytest.mark.skipif("cuda" not in os.environ["JAX_PLATFORMS"], reason="needs JAX_PLATFORMS=cuda,cpu")
 
 # Wide enough for the tuned kernels.
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 128}
+TUNED = Compute(dtype="bfloat16", kernels="gpu")
 
 
-@pytest.fixture
-def tuned():
-    return importlib.import_module("iptx_jax.models.kernels.gpu")
-
-
-def assert_near_the_cpu(ours, theirs, dtype, *inputs):
-    def both(function, *arrays):
-        output, pull_back = jax.vjp(function, *arrays)
-        return output, *pull_back(jnp.cos(jnp.arange(output.size)).reshape(output.shape).astype(output.dtype))
-
-    found = jax.jit(partial(both, ours))(*(jnp.asarray(each, dtype) for each in inputs))
+def assert_near_the_cpu(ours, theirs, *inputs):
+    found = jax.jit(partial(with_gradients, ours))(*map(jnp.bfloat16, inputs))
     with jax.default_device(jax.devices("cpu")[0]):
-        expected = jax.jit(partial(both, theirs))(*inputs)
+        expected = jax.jit(partial(with_gradients, theirs))(*inputs)
     for one, other in zip(found, expected, strict=True):
         assert np.linalg.norm(np.asarray(one, np.float32) - np.asarray(other)) < 0.015 * np.linalg.norm(other)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "width", "window"),
-    [("bfloat16", 64, None), ("bfloat16", 128, 70), ("bfloat16", 80, None), ("float32", 64, None)],
-)
-def test_attention_keeps_to_documents_and_windows(tuned, dtype, width, window):
-    ours, theirs = (partial(each.attend, positions_BL=POSITIONS, window=window) for each in (tuned, plain))
-    assert_near_the_cpu(ours, theirs, dtype, *(normal(1, 256, heads, width) for heads in (6, 2, 2)))
+@pytest.mark.parametrize(("width", "window"), [(64, None), (128, 70), (80, None)])
+def test_attention_keeps_to_documents_and_windows(width, window):
+    on_gpu = partial(kernels.attend, compute=TUNED)
+    ours, theirs = (partial(each, positions_BL=POSITIONS, window=window) for each in (on_gpu, plain.attend))
+    assert_near_the_cpu(ours, theirs, *(normal(1, 256, heads, width) for heads in (6, 2, 2)))
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_the_grouped_product_matches_the_plain_one(tuned, dtype):
-    products = (partial(product_within_groups, each.grouped_product) for each in (tuned, plain))
-    assert_near_the_cpu(*products, dtype, normal(256, 128), normal(4, 128, 256))
+def test_the_grouped_product_matches_the_plain_one():
+    on_gpu = partial(kernels.grouped_product, compute=TUNED)
+    products = (partial(product_within_groups, each) for each in (on_gpu, plain.grouped_product))
+    assert_near_the_cpu(*products, normal(256, 128), normal(4, 128, 256))
 
 
 @pytest.mark.parametrize("family", ["llama", "lfm2-moe"])

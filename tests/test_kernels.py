@@ -2,15 +2,18 @@
 
 import importlib
 from functools import partial
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src.pallas.mosaic_gpu.interpret.params import force_gpu_interpret_mode
 from jax.experimental import pallas
 
+from iptx_jax.models import kernels
 from iptx_jax.models.kernels import plain
+from iptx_jax.models.spec import Compute
+from scripts.compile_full_size import KERNEL_CALLS, stand_in_gpu
 
 DRAW = np.random.default_rng(0)
 POSITIONS = np.concatenate([np.arange(100), np.arange(1), np.arange(155)], dtype=np.int32)[None]
@@ -21,15 +24,15 @@ def normal(*shape):
     return DRAW.normal(size=shape).astype(np.float32)
 
 
-def assert_same_values_and_gradients(ours, theirs, *inputs):
-    def both(function):
-        output, pull_back = jax.vjp(function, *map(jnp.asarray, inputs))
-        return output, pull_back(jnp.cos(jnp.arange(output.size, dtype=jnp.float32)).reshape(output.shape))
+def with_gradients(function, *inputs):
+    output, pull_back = jax.vjp(function, *inputs)
+    return output, *pull_back(jnp.cos(jnp.arange(output.size)).reshape(output.shape).astype(output.dtype))
 
-    for found, expected in zip(
-        *(jax.tree.leaves(jax.jit(partial(both, each))()) for each in (ours, theirs)), strict=True
-    ):
-        np.testing.assert_allclose(found, expected, atol=1e-5 * np.abs(expected).max())
+
+def assert_same_values_and_gradients(ours, theirs, *inputs, tolerance=1e-5):
+    results = (jax.jit(partial(with_gradients, each))(*inputs) for each in (ours, theirs))
+    for found, expected in zip(*jax.tree.map(np.float32, list(results)), strict=True):
+        np.testing.assert_allclose(found, expected, atol=tolerance * np.abs(expected).max())
 
 
 def product_within_groups(function, x, weights):
@@ -38,43 +41,68 @@ def product_within_groups(function, x, weights):
     ]
 
 
-def interpreted_call(real_call, kernel, *args, **options):
-    def with_ids_up_front(*refs):  # The interpreter cannot answer program_id inside a loop.
-        ids = [pallas.program_id(axis) for axis in range(len(options["grid_spec"].grid))]
-        real_id = pallas.program_id
-        with mock.patch.object(pallas, "program_id", lambda axis: ids[axis] if axis < len(ids) else real_id(axis)):
-            kernel(*refs)
-
-    triton = "Triton" in repr(type(options.get("compiler_params"))).title()
-    return real_call(with_ids_up_front if triton else kernel, *args, **options | {"interpret": True})
+@pytest.fixture
+def tpu(monkeypatch):
+    real_call = pallas.pallas_call
+    monkeypatch.setattr(pallas, "pallas_call", lambda *args, **named: real_call(*args, **named | {"interpret": True}))
+    return importlib.import_module("iptx_jax.models.kernels.tpu")
 
 
-@pytest.fixture(params=["tpu", "gpu"])
-def tuned(request, monkeypatch):
-    monkeypatch.setattr(pallas, "pallas_call", partial(interpreted_call, pallas.pallas_call))
-    if request.param == "tpu":
-        yield importlib.import_module("iptx_jax.models.kernels.tpu")
-        return
-    tokamax = pytest.importorskip("tokamax", reason="needs the `reference` extra")
-    pytest.importorskip("jax.experimental.pallas.triton", reason="this JAX cannot interpret Triton kernels")
-    with tokamax.config.cross_compile(True):
-        yield importlib.import_module("iptx_jax.models.kernels.gpu")
+@pytest.fixture
+def gpu():
+    pytest.importorskip("tokamax", reason="needs the `reference` extra")
+    return importlib.import_module("iptx_jax.models.kernels.gpu")
 
 
 @pytest.mark.parametrize("window", [None, 70])
-def test_tuned_attention_keeps_to_documents_and_windows(tuned, window):
+@pytest.mark.parametrize("platform", ["tpu", "gpu"])
+def test_tuned_attention_keeps_to_documents_and_windows(request, platform, window):
+    """JAX cannot interpret the GPU's kernel, so there our masks go to tokamax's reference."""
     q, k, v = normal(1, 256, 4, 64), normal(1, 256, 2, 64), normal(1, 256, 2, 64)
-    assert tuned.suits_attention(q)
+    tuned = request.getfixturevalue(platform)
     ours, theirs = (partial(each.attend, positions_BL=POSITIONS, window=window) for each in (tuned, plain))
     assert_same_values_and_gradients(ours, theirs, q, k, v)
 
 
-def test_the_tuned_grouped_product_matches_the_plain_one(tuned):
-    x, weights = normal(256, 128), normal(4, 128, 256)
-    assert tuned.suits_product(x, weights)
-    assert_same_values_and_gradients(
-        *(partial(product_within_groups, each.grouped_product) for each in (tuned, plain)), x, weights
-    )
+def test_the_tpus_grouped_product_matches_the_plain_one(tpu):
+    products = (partial(product_within_groups, each.grouped_product) for each in (tpu, plain))
+    assert_same_values_and_gradients(*products, normal(256, 128), normal(4, 128, 256))
+
+
+def test_hoppers_grouped_product_matches_the_plain_one(gpu):
+    products = (partial(product_within_groups, each.grouped_product) for each in (gpu, plain))
+    with stand_in_gpu("9.0", cores=2), force_gpu_interpret_mode():
+        inputs = jnp.bfloat16(normal(256, 128)), jnp.bfloat16(normal(4, 128, 256))
+        assert_same_values_and_gradients(*products, *inputs, tolerance=0.01)
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "length", "tuned_attention", "tuned_product"),
+    [
+        ("7.5", "bfloat16", 256, False, False),
+        ("8.0", "bfloat16", 256, True, False),
+        ("9.0", "bfloat16", 256, True, True),
+        ("9.0", "bfloat16", 250, False, False),
+        ("9.0", "float32", 256, False, False),
+        ("10.0", "bfloat16", 256, True, False),
+        ("12.0", "bfloat16", 256, False, False),
+    ],
+)
+def test_each_gpu_gets_the_kernels_that_it_has(
+    gpu, caplog, monkeypatch, capability, dtype, length, tuned_attention, tuned_product
+):
+    def calls_a_kernel(function, *shapes):
+        traced = jax.jit(partial(with_gradients, function)).trace(*(jnp.zeros(shape, dtype) for shape in shapes))
+        return KERNEL_CALLS["cuda"] in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+    monkeypatch.setattr(kernels, "on_each_device", lambda kernel, *_: kernel)  # A mesh would name the CPU.
+    compute = Compute(dtype=dtype, kernels="gpu")
+    attend = partial(kernels.attend, positions_BL=POSITIONS[:, :length], window=70, compute=compute)
+    product = partial(product_within_groups, partial(kernels.grouped_product, compute=compute))
+    with stand_in_gpu(capability):
+        assert calls_a_kernel(attend, *((1, length, heads, 64) for heads in (4, 2, 2))) == tuned_attention
+        assert calls_a_kernel(product, (length, 256), (4, 256, 384)) == tuned_product
+    assert not caplog.records
 
 
 def test_the_plain_kernels_match_jaxs_own():

@@ -50,7 +50,7 @@ def test_a_plan_needs_only_config_json_and_says_what_does_not_fit(tmp_path, caps
 @pytest.mark.slow
 def test_the_full_size_config_compiles_for_256_devices_and_lowers_with_its_kernels():
     platforms = ["tpu", "cpu"]
-    if importlib.util.find_spec("tokamax") and importlib.util.find_spec("jax.experimental.pallas.triton"):
+    if importlib.util.find_spec("tokamax"):
         platforms.append("cuda")
     script = [sys.executable, ROOT / "scripts/compile_full_size.py", FULL_SIZE, "--platforms", *platforms]
     printed = subprocess.check_output(script, text=True)
