@@ -78,11 +78,12 @@ def main() -> None:
     parser.add_argument("config")
     parser.add_argument("--devices", type=int, default=256)
     parser.add_argument("--platforms", nargs="+", default=["tpu", "cuda", "cpu"], choices=["tpu", "cuda", "cpu"])
+    parser.add_argument("--stages", nargs="+", default=["stage1", "stage2"], choices=["stage1", "stage2"])
     arguments = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", arguments.devices)
     settings = resolve(read_config_file(arguments.config))
-    for stage in settings.stages:
+    for stage in arguments.stages:
         for platform in arguments.platforms:
             if platform == "cpu":
                 compile_for_cpu(settings, stage)

@@ -108,7 +108,6 @@ def test_a_cloze_item_continues_real_text_with_a_word_that_it_does_not_give_away
     assert {item.label for item in items} == {0, 1, 2, 3}
 
 
-@pytest.mark.slow
 def test_a_run_keeps_to_the_given_task_size_and_cloze_words(tiny_config, tmp_path, monkeypatch):
     words = sorted({word for text in prose.documents("hi") for word in text.split()})[::2]
     (terms := tmp_path / "terms.txt").write_text("\n".join(words), encoding="utf-8")

@@ -46,7 +46,6 @@ def test_links_reach_a_file_and_a_heading(page):
             assert anchor in [re.sub(r"[^\w-]", "", heading.replace(" ", "-")) for heading in headings]
 
 
-@pytest.mark.slow
 def test_the_readme_s_python_ships_a_chat_model_to_llama_cpp(llama_cpp, chat_model, corpus, tmp_path, monkeypatch):
     (example,) = blocks(ROOT / "README.md", "python")
     assert len(example.splitlines()) < 15
@@ -66,7 +65,6 @@ def test_the_readme_s_python_ships_a_chat_model_to_llama_cpp(llama_cpp, chat_mod
     assert max(ids) > 1001
 
 
-@pytest.mark.slow
 def test_the_example_of_a_new_family_matches_transformers_and_llama_cpp(transformers, llama_cpp, tmp_path, monkeypatch):
     examples = blocks(ROOT / "docs/architecture.md", "python")
     for example, module, table in zip(examples, (families, builders), ("FAMILIES", "CONFIGS"), strict=True):

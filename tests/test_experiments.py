@@ -15,7 +15,6 @@ ROOT = Path(__file__).parent.parent
 QUICK = {"stage1.steps": 2, "stage2.steps": 2, "seq_len": 32, "eval_bytes": 1500, "checks.samples": 0}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["init", "stages", "mixture", "vocab_size", "domain"])
 def test_each_experiment_scales_to_the_full_size_config_by_flags(name):
     config = read_config_file(ROOT / "configs/lfm2_8b_a1b.py")
@@ -27,7 +26,7 @@ def test_each_experiment_scales_to_the_full_size_config_by_flags(name):
         assert flops == pytest.approx([flops[0]] * len(jobs), rel=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_miniature_pretrains_and_is_timed_by_size(llama_cpp, corpus, tmp_path):
     flags = ["--config", ROOT / "configs/miniature.py", "--data", f"en={corpus['en']}", "--workdir", tmp_path / "base"]
     assert main(["run", *map(str, flags), *(f"--config.{key}={value}" for key, value in QUICK.items())]) == 0
@@ -39,7 +38,6 @@ def test_the_miniature_pretrains_and_is_timed_by_size(llama_cpp, corpus, tmp_pat
     assert figures["hi.characters_per_second"]["mean"] > 0
 
 
-@pytest.mark.slow
 def test_the_domain_arms_sit_one_cloze_test_and_the_control_has_no_new_tokens(tiny_model, corpus, tmp_path):
     words = {word for text in prose.documents("vi") for word in text.split() if word.isalpha()}
     (tmp_path / "terms.txt").write_text("\n".join(sorted(words)[:60]), encoding="utf-8")
@@ -49,7 +47,6 @@ def test_the_domain_arms_sit_one_cloze_test_and_the_control_has_no_new_tokens(ti
     assert len(list(tmp_path.glob("work/steps/cloze-*"))) == 1 + 3
 
 
-@pytest.mark.slow
 def test_the_recovery_arms_read_as_much_and_the_baseline_is_the_plain_recipe(tiny_model, corpus, tmp_path):
     flags = {"model": tiny_model, "data.hi": corpus["hi"], "tokenizer.new_tokens": 100, "checks.cloze_items": 0}
     flags |= {"stage1.tokens": 128, "stage2.tokens": 512} | {k: v for k, v in QUICK.items() if "steps" not in k}
@@ -79,7 +76,6 @@ def test_compression_counts_each_language_by_size_and_rule(small_tokenizer, data
     assert (tmp_path / "results.png").exists()
 
 
-@pytest.mark.slow
 def test_the_race_scores_both_recipes_on_the_same_text(data_folder):
     short = [f"--config.{key}={value}" for key, value in QUICK.items() if key != "eval_bytes"]
     model = builders.write_model(data_folder / "base", max_position_embeddings=256)
@@ -91,7 +87,7 @@ def test_the_race_scores_both_recipes_on_the_same_text(data_folder):
     assert (data_folder / "results.png").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_growth_benchmark_times_a_command_at_two_sizes(data_folder, tiny_model):
     row = builders.script("scripts/benchmark_growth.py", data_folder, tiny_model, "eval").stdout.splitlines()[-1]
     command, usual, seconds, gigabytes, tenfold, *_ = row.strip("| ").split(" | ")
@@ -99,7 +95,7 @@ def test_the_growth_benchmark_times_a_command_at_two_sizes(data_folder, tiny_mod
     assert min(float(seconds), float(gigabytes)) > 0
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_training_benchmark_times_both_sides(transformers, tiny_model):
     flags = ["--model", tiny_model, "--tasks", "stage1", "--steps", "1", "--seq-len", "32"]
     row = builders.script("scripts/benchmark_training.py", *flags).stdout.splitlines()[-1]

@@ -31,7 +31,6 @@ PHASES = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("trial", range(int(os.environ.get("IPTX_KILLS", "3"))))
 def test_a_run_killed_at_a_random_moment_ends_with_the_same_weights(tiny_config, finished_run, tmp_path, trial):
     run, (sign, seconds) = tmp_path / "run", list(PHASES.values())[trial % len(PHASES)]
@@ -97,7 +96,6 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("pattern", ["**/d/*", "**/manifest.ocdbt", "**/_METADATA"])
 def test_a_truncated_checkpoint_is_named_and_the_one_before_takes_over(tiny_config, finished_run, unfinished, pattern):
     good, damaged = (only(unfinished, f"steps/stage2-*/checkpoints/{step}") for step in (3, 6))
@@ -112,7 +110,6 @@ def test_a_truncated_checkpoint_is_named_and_the_one_before_takes_over(tiny_conf
     assert weights(unfinished) == weights(finished_run)
 
 
-@pytest.mark.slow
 def test_a_kill_as_a_stage_opens_its_checkpoints_does_no_harm(tiny_config, finished_run, unfinished):
     folder = only(unfinished, "steps/stage2-*/checkpoints")
     for step in ("3", "6"):
@@ -124,7 +121,6 @@ def test_a_kill_as_a_stage_opens_its_checkpoints_does_no_harm(tiny_config, finis
     assert weights(unfinished) == weights(finished_run)
 
 
-@pytest.mark.slow
 def test_a_truncated_token_cache_is_named(tiny_config, unfinished):
     os.truncate(shard := only(unfinished, "steps/tokens-*/hi/*.bin"), 400)
     with pytest.raises(iptx_jax.UserError, match=r"\.bin is cut off.*delete its folder"):
@@ -133,13 +129,11 @@ def test_a_truncated_token_cache_is_named(tiny_config, unfinished):
     iptx_jax.run(unfinished, tiny_config())
 
 
-@pytest.mark.slow
 def test_each_stage_keeps_its_last_two_checkpoints(tiny_config, tmp_path):
     iptx_jax.run(tmp_path, tiny_config(checkpoint_every=1, stage2={"steps": 0}))
     assert {path.name for path in tmp_path.glob("steps/stage1-*/checkpoints/[0-9]*")} == {"5", "6"}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("failing_step", [5, 6])  # After the last step there is no loss to show it.
 def test_divergence_stops_the_run_and_leaves_the_last_good_checkpoint(
     tiny_config, finished_run, tmp_path, monkeypatch, failing_step
@@ -171,7 +165,6 @@ def test_a_loss_that_is_not_finite_stops_the_run_before_it_is_saved(tiny_config,
     assert not list(tmp_path.glob("steps/stage1-*/checkpoints/[0-9]*"))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stage2", "message"), [(1, "checkpoint could not be saved"), (0, "model could not be written")]
 )

@@ -42,7 +42,6 @@ def test_a_folder_in_use_or_with_other_peoples_files_is_refused(tiny_config, tin
         iptx_jax.run(tiny_model / "run", tiny_config())
 
 
-@pytest.mark.slow
 def test_a_move_to_previous_that_was_cut_short_loses_neither_model(tiny_config, finished_run, tmp_path):
     run = shutil.copytree(finished_run, tmp_path / "run")
     half_moved = shutil.copytree(run / "model", run / "previous" / builders.read(run / "results.json")["key"] / "model")
@@ -66,7 +65,6 @@ def test_a_file_that_appears_in_the_output_folder_during_the_work_is_kept(small_
     assert (out / "notes.txt").read_text() == "mine"
 
 
-@pytest.mark.slow
 def test_no_copy_of_a_held_out_document_is_trained_on_however_it_is_spaced_or_encoded(tiny_config, tmp_path):
     texts = [text.replace(" ", "\n", 1) for text in prose.documents("vi", 40)]
     copies = [unicodedata.normalize("NFD", text).replace("\n", "\r\n").replace(" ", "  ") for text in texts]

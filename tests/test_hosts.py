@@ -67,8 +67,9 @@ def rewind(workdir):
     (workdir / "results.json").unlink()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("mesh", [{"fsdp": 8}, {"data": 2, "expert": 2, "tensor": 2}], ids=str)
+@pytest.mark.parametrize(
+    "mesh", [pytest.param({"fsdp": 8}, marks=pytest.mark.exhaustive), {"data": 2, "expert": 2, "tensor": 2}], ids=str
+)
 def test_eight_devices_give_the_losses_of_one_and_their_checkpoint_resumes_on_one(single, tmp_path, mesh):
     config, expected = single
     flags = [f"--config.mesh.{axis}={size}" for axis, size in mesh.items()] + ["--config.micro_batch_tokens=32"]
@@ -105,7 +106,6 @@ def finish(hosts, status):
     return logs
 
 
-@pytest.mark.slow
 def test_two_processes_resume_the_checkpoint_of_one_and_give_its_losses(single, tmp_path):
     config, expected = single
     rewind(resumed := shutil.copytree(expected, tmp_path / "resumed"))
@@ -123,11 +123,10 @@ def test_a_signal_to_one_host_makes_both_save_and_exit(tiny_config, tmp_path):
     assert all(f"stage1 step {step};" in log for log in logs)
 
 
-@pytest.mark.slow
 def test_e6_two_hosts_give_the_losses_of_one_and_when_one_dies_the_other_says_so(single, tmp_path):
     config, expected = single
     flags = ["--config", config, "--config.checkpoint_every=3", "--config.mesh.expert=2"]
-    hosts = start_two_hosts("--workdir", tmp_path, *flags)
+    hosts = start_two_hosts("--workdir", tmp_path, *flags, "--config.checks.samples=0", "--config.checks.cloze_items=0")
     builders.wait_until(lambda: any(tmp_path.glob("steps/stage2-*/checkpoints/6*")), hosts)  # As that save begins.
     hosts[1].kill()
     hosts[1].communicate()
@@ -158,7 +157,6 @@ def test_a_host_lost_in_a_save_or_a_load_is_not_blamed_on_the_disk(tmp_path, mon
         checkpoints.save(2, checkpoints.restore(state))
 
 
-@pytest.mark.slow
 def test_a_mistake_that_only_the_first_host_finds_ends_both(tiny_config, corpus, tmp_path):
     (broken := tmp_path / "hi.jsonl").write_text(corpus["hi"].read_text() + "{")
     config = write_config(tmp_path / "config.py", tiny_config(data={"hi": str(broken)}))

@@ -44,7 +44,7 @@ def base_folder(request, name):
     return model_folder(builders.SMOLLM2) if name == "smollm2" else request.getfixturevalue(name)
 
 
-@pytest.mark.parametrize("base", ["smollm2", pytest.param("llama3", marks=pytest.mark.slow), "mistral"])
+@pytest.mark.parametrize("base", ["smollm2", "llama3", "mistral"])
 def test_e5_real_tokenizers_extended_for_llama_cpp(request, llama_cpp, corpus, tmp_path, base):
     data, out = {name: corpus[name] for name in ("hi", "th", "vi")}, tmp_path / "out"
     expansion = iptx_jax.extend(

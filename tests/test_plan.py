@@ -47,17 +47,23 @@ def test_a_plan_needs_only_config_json_and_says_what_does_not_fit(tmp_path, caps
         iptx_jax.plan({"model": str(tmp_path), "mesh": {"tensor": 3}})
 
 
-@pytest.mark.slow
-def test_the_full_size_config_compiles_for_256_devices_and_lowers_with_its_kernels():
+@pytest.mark.parametrize("stage", [pytest.param("stage1", marks=pytest.mark.exhaustive), "stage2"])
+def test_the_full_size_config_compiles_for_256_devices_and_lowers_with_its_kernels(stage):
     platforms = ["tpu", "cpu"]
     if importlib.util.find_spec("tokamax"):
         platforms.append("cuda")
-    script = [sys.executable, ROOT / "scripts/compile_full_size.py", FULL_SIZE, "--platforms", *platforms]
+    script = [
+        sys.executable,
+        ROOT / "scripts/compile_full_size.py",
+        FULL_SIZE,
+        "--stages",
+        stage,
+        "--platforms",
+        *platforms,
+    ]
     printed = subprocess.check_output(script, text=True)
     calls = [int(count) for count in re.findall(r"with (\d+) kernel calls", printed)]
-    assert len(calls) == 2 * (len(platforms) - 1)
+    assert len(calls) == len(platforms) - 1
     assert min(calls) >= 4
-    memory = re.findall(r"for 256 devices .*: ([\d.]+) GB a device, planned ([\d.]+)", printed)
-    assert len(memory) == 2
-    for compiled, planned in memory:
-        assert max(float(compiled), float(planned)) < 95  # A v5p's memory.
+    (memory,) = re.findall(r"for 256 devices .*: ([\d.]+) GB a device, planned ([\d.]+)", printed)
+    assert max(map(float, memory)) < 95  # A v5p's memory.

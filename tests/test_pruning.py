@@ -8,7 +8,7 @@ from iptx_jax.tokenizer.vocabulary import read_vocabulary
 from tests import builders, prose, reference_bpe
 
 
-@pytest.mark.parametrize("base", ["small_tokenizer", "llama3", "mistral"])
+@pytest.mark.parametrize("base", ["small_tokenizer", pytest.param("llama3", marks=pytest.mark.exhaustive), "mistral"])
 def test_pruning_trades_unused_leaves_at_a_fixed_size(request, corpus, tmp_path, base):
     base, data, keep = request.getfixturevalue(base), {"hi": corpus["hi"]}, {"en": corpus["en"]}
     grown = iptx_jax.extend(base, tmp_path / "grown", data, keep, new_tokens=200)

@@ -174,7 +174,6 @@ def test_stage_1_runs_if_it_is_given_a_length_or_is_alone(tiny_model, changes, s
     assert {name: stage["steps"] for name, stage in iptx_jax.plan(config)["stages"].items()} == steps
 
 
-@pytest.mark.slow
 def test_text_that_repeats_keeps_its_soft_targets_however_well_it_is_learned(tiny_config, tmp_path):
     text = prose.write_jsonl(tmp_path / "few.jsonl", prose.documents("hi", 5))
     config = tiny_config(data={"hi": str(text)}, stage1={"steps": 0}, stage2={"steps": 60}, checkpoint_every=99)

@@ -49,7 +49,6 @@ def test_a_killed_run_goes_on_from_its_checkpoint(config):
         np.testing.assert_allclose(builders.tensors(Path("killed/model"))[name], tensor, atol=1e-4)
 
 
-@pytest.mark.slow
 def test_a_stored_model_extends_and_exports_and_a_stored_profile_is_replaced(config):
     assert Expansion.read(Path("finished/model")).size == 297
     assert iptx_jax.extend("finished/model", "more", config["data"], new_tokens=3).size == 300

@@ -73,7 +73,6 @@ def test_a_list_gives_costs_that_the_runs_bear_out_and_runs_nothing(swept, tmp_p
     assert {job["status"] for job in iptx_jax.list_sweep(file, work, flags={"batch_size": 2})} == {"not run"}
 
 
-@pytest.mark.slow
 def test_a_killed_sweep_redoes_no_finished_arm(swept, tmp_path, monkeypatch):
     file, unbroken = swept
     arguments = ["sweep", str(file), "--workdir", str(tmp_path), "--seeds", "0"]
@@ -88,7 +87,6 @@ def test_a_killed_sweep_redoes_no_finished_arm(swept, tmp_path, monkeypatch):
     assert again["figures"]["hi.bits_per_byte"] == first["figures"]["hi.bits_per_byte"]
 
 
-@pytest.mark.slow
 def test_the_jobs_of_an_array_run_at_once_and_fill_one_table(swept, tmp_path):
     command = builders.command("sweep", swept[0], "--workdir", tmp_path, "--index")
     processes = [subprocess.Popen([*command, index], stderr=subprocess.PIPE, text=True) for index in "01"]
@@ -98,7 +96,6 @@ def test_the_jobs_of_an_array_run_at_once_and_fill_one_table(swept, tmp_path):
     assert slow[:6] == fast[:6]
 
 
-@pytest.mark.slow
 def test_failing_arms_leave_the_others_alone_and_a_measurement_is_made_once(tiny_config, tmp_path, capsys):
     arms = {
         "diverges": {"stage1.learning_rate": 1e38},
