@@ -96,6 +96,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")  # A traceback would bury the message.
 @pytest.mark.parametrize("pattern", ["**/d/*", "**/manifest.ocdbt", "**/_METADATA"])
 def test_a_truncated_checkpoint_is_named_and_the_one_before_takes_over(tiny_config, finished_run, unfinished, pattern):
     good, damaged = (only(unfinished, f"steps/stage2-*/checkpoints/{step}") for step in (3, 6))

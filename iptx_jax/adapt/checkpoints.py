@@ -1,8 +1,10 @@
 """A stage's Orbax checkpoints. Frozen weights are not in them: they come from the base again."""
 
 import logging
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from types import TracebackType
 from typing import Any
 
@@ -24,6 +26,18 @@ def _by_name(tree: Any) -> dict[str, Any]:
     """Flat names keep the stored form apart from the classes that hold the arrays."""
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path, simple=True, separator="/").replace("/", "-"): leaf for path, leaf in leaves}
+
+
+@cache
+def _ignore_abandoned_reads() -> None:
+    """When one read fails, Orbax closes its event loop, and each that ends later would print a traceback."""
+    report = sys.unraisablehook
+
+    def hook(unraisable: sys.UnraisableHookArgs) -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            report(unraisable)
+
+    sys.unraisablehook = hook
 
 
 @contextmanager
@@ -83,6 +97,7 @@ class Checkpoints:
         """Into the shardings of `abstract_state`, whatever mesh it was saved from."""
         check_version(dict(self._orbax.root_metadata().custom_metadata or {}), FORMAT_VERSION, self._folder)
         wanted = _by_name(abstract_state)
+        _ignore_abandoned_reads()
         with _explaining(self._failed_load):
             loaded = self._orbax.load(self.latest, wanted)
         return jax.tree.unflatten(jax.tree.structure(abstract_state), [loaded[name] for name in wanted])
