@@ -76,6 +76,7 @@ def test_compression_counts_each_language_by_size_and_rule(small_tokenizer, data
     assert (tmp_path / "results.png").exists()
 
 
+@pytest.mark.exhaustive
 def test_the_race_scores_both_recipes_on_the_same_text(data_folder):
     short = [f"--config.{key}={value}" for key, value in QUICK.items() if key != "eval_bytes"]
     model = builders.write_model(data_folder / "base", max_position_embeddings=256)

@@ -29,8 +29,8 @@ def base(request):
     return model_folder(names[request.param]) if request.param in names else request.getfixturevalue(request.param)
 
 
-def count(folder, texts):
-    return sum(map(len, Tokenizer(folder).encode(texts)))
+def count(tokenizer, texts):
+    return sum(map(len, tokenizer.encode(texts)))
 
 
 def learned(base, out):
@@ -60,10 +60,10 @@ def test_t1_t2_real_tokenizers_extend_in_place(base, corpus, tmp_path, split):
         assert after.decode(after.encode([text])[0]) == before.decode(before.encode([text])[0])
     for language in data:
         unseen, seen = prose.documents(language, seed=1), prose.documents(language)
-        assert count(base, unseen) > 1.3 * count(tmp_path, unseen)
+        assert count(before, unseen) > 1.3 * count(after, unseen)
         # The summary comes from our own splitter and encoder, and must be what the library gives.
-        assert expansion.sources[language].tokens_before == count(base, seen)
-        assert expansion.sources[language].tokens_after == count(tmp_path, seen)
+        assert expansion.sources[language].tokens_before == count(before, seen)
+        assert expansion.sources[language].tokens_after == count(after, seen)
 
 
 def test_t1_e2_transformers_gives_our_ids_and_the_same_special_tokens(transformers, base, corpus, tmp_path):
@@ -225,7 +225,7 @@ def test_t15_an_extended_tokenizer_extends_again(small_tokenizer, corpus, tmp_pa
     second = iptx_jax.extend(once, twice, {"th": corpus["th"]}, new_tokens=200, split=split)
     assert (second.base_size, second.size, second.split) == (1200, 1400, split.replace("auto", "marks"))
     assert Tokenizer(twice).encode(prose.documents("hi")) == Tokenizer(once).encode(prose.documents("hi"))
-    assert count(once, prose.documents("th")) > 2 * count(twice, prose.documents("th"))
+    assert count(Tokenizer(once), prose.documents("th")) > 2 * count(Tokenizer(twice), prose.documents("th"))
 
 
 def test_each_split_rule_goes_past_the_ceiling_of_the_last(small_tokenizer, corpus, tmp_path):
@@ -234,12 +234,12 @@ def test_each_split_rule_goes_past_the_ceiling_of_the_last(small_tokenizer, corp
         expansion = iptx_jax.extend(
             small_tokenizer, tmp_path / split, {"hi": corpus["hi"]}, new_tokens=900, split=split
         )
-        tokens[split] = count(tmp_path / split, prose.documents("hi", seed=1))
+        tokens[split] = count(Tokenizer(tmp_path / split), prose.documents("hi", seed=1))
         assert max(len(token.text.split()) for token in expansion.tokens) == (3 if split == "phrases" else 1)
     assert tokens["keep"] > 1.5 * tokens["marks"] > 1.5 * tokens["phrases"]
     assert read_vocabulary(tmp_path / "keep").pre_tokenizer == read_vocabulary(small_tokenizer).pre_tokenizer
     other_scripts = [*prose.documents("th", 5), "e\u0301a"]
-    assert count(tmp_path / "marks", other_scripts) <= count(small_tokenizer, other_scripts)
+    assert count(Tokenizer(tmp_path / "marks"), other_scripts) <= count(Tokenizer(small_tokenizer), other_scripts)
     assert "ั" not in json.dumps(read_vocabulary(tmp_path / "marks").pre_tokenizer, ensure_ascii=False)
 
 

@@ -202,7 +202,8 @@ from iptx_jax.models import sharding
 import iptx_jax
 sharding._slice_of = lambda device: device.id % 2
 config = dict(model={str(model)!r}, data=dict(hi={str(corpus["hi"])!r}), mesh=dict(tensor=3), seq_len=48, eval_bytes=99)
-iptx_jax.run({str(tmp_path / "run")!r}, config | dict(stage1=dict(steps=0), stage2=dict(steps=0)))
+checks = dict(samples=0, cloze_items=0)
+iptx_jax.run({str(tmp_path / "run")!r}, config | dict(stage1=dict(steps=0), stage2=dict(steps=0), checks=checks))
 print(sharding.make_mesh(iptx_jax.settings.MeshShape(tensor=3)).device_ids.ravel().tolist())
 """
     assert (
