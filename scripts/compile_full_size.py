@@ -10,7 +10,8 @@ and its memory is printed beside the plan's estimate for the same settings. CUDA
 import argparse
 import dataclasses
 import time
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -34,10 +35,14 @@ from iptx_jax.settings import RunSettings
 KERNEL_CALLS = {"tpu": "tpu_custom_call", "cuda": "@mosaic_gpu_v2"}
 
 
-def stand_in_gpu(capability: str, cores: int = 132) -> AbstractContextManager[Any]:
+@contextmanager
+def stand_in_gpu(capability: str, cores: int = 132) -> Iterator[None]:
     """Kernels are chosen and tiled for the card that JAX reports."""
+    import tokamax
+
     card = mock.Mock(platform="gpu", device_kind="NVIDIA", compute_capability=capability, core_count=cores)
-    return mock.patch.object(backend, "get_default_device", lambda: card)
+    with mock.patch.object(backend, "get_default_device", lambda: card), tokamax.config.cross_compile(True):
+        yield
 
 
 def trace_step(settings: RunSettings, stage: str, platform: str) -> Any:

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax._src.pallas.mosaic_gpu.interpret.params import force_gpu_interpret_mode
-from jax.experimental import pallas
+from jax.pallas.mosaic_gpu import force_gpu_interpret_mode
+from jax.pallas.tpu import force_tpu_interpret_mode
 
 from iptx_jax.models import kernels
 from iptx_jax.models.kernels import plain
@@ -42,10 +42,9 @@ def product_within_groups(function, x, weights):
 
 
 @pytest.fixture
-def tpu(monkeypatch):
-    real_call = pallas.pallas_call
-    monkeypatch.setattr(pallas, "pallas_call", lambda *args, **named: real_call(*args, **named | {"interpret": True}))
-    return importlib.import_module("iptx_jax.models.kernels.tpu")
+def tpu():
+    with force_tpu_interpret_mode():
+        yield importlib.import_module("iptx_jax.models.kernels.tpu")
 
 
 @pytest.fixture

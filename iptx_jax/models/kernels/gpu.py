@@ -9,9 +9,10 @@ from jax.extend import backend
 
 _BLOCK = 128
 _AMPERE, _HOPPER, _BLACKWELL = 8, 9, 10
+_UNTUNED = "Autotuning cache miss", "Falling back to heuristics"
 
 # tokamax ships tunings for a few shapes, and prints a page for each other one.
-logging.getLogger("absl").addFilter(lambda record: "Autotuning cache miss" not in str(record.msg))
+logging.getLogger("absl").addFilter(lambda record: not str(record.msg).startswith(_UNTUNED))
 
 
 def _has_kernel(x: jax.Array, *generations: int) -> bool:
@@ -27,7 +28,8 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, positions_BL: jax.Array, wi
     # The window goes into the mask, because tokamax's own fails on Blackwell in small batches.
     reach_BL = positions_BL if window is None else jnp.minimum(positions_BL, window - 1)
     index = jnp.arange(q.shape[1])
-    return tokamax.dot_product_attention(q, k, v, mask=index >= (index - reach_BL)[:, None, :, None], is_causal=True)
+    mask_B1LL = index >= (index - reach_BL)[:, None, :, None]
+    return tokamax.dot_product_attention(q, k, v, mask=mask_B1LL, is_causal=True, implementation=("mosaic_gpu", "xla"))
 
 
 def suits_product(x_MD: jax.Array, weights_EDF: jax.Array) -> bool:
