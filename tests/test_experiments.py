@@ -38,6 +38,7 @@ def test_the_miniature_pretrains_and_is_timed_by_size(llama_cpp, corpus, tmp_pat
     assert figures["hi.characters_per_second"]["mean"] > 0
 
 
+@pytest.mark.exhaustive
 def test_the_domain_arms_sit_one_cloze_test_and_the_control_has_no_new_tokens(tiny_model, corpus, tmp_path):
     words = {word for text in prose.documents("vi") for word in text.split() if word.isalpha()}
     (tmp_path / "terms.txt").write_text("\n".join(sorted(words)[:60]), encoding="utf-8")
@@ -47,6 +48,7 @@ def test_the_domain_arms_sit_one_cloze_test_and_the_control_has_no_new_tokens(ti
     assert len(list(tmp_path.glob("work/steps/cloze-*"))) == 1 + 3
 
 
+@pytest.mark.exhaustive
 def test_the_recovery_arms_read_as_much_and_the_baseline_is_the_plain_recipe(tiny_model, corpus, tmp_path):
     flags = {"model": tiny_model, "data.hi": corpus["hi"], "tokenizer.new_tokens": 100, "checks.cloze_items": 0}
     flags |= {"stage1.tokens": 128, "stage2.tokens": 512} | {k: v for k, v in QUICK.items() if "steps" not in k}
