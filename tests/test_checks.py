@@ -69,6 +69,7 @@ def test_each_choices_loss_is_what_transformers_gives(transformers, tmp_path, fa
             assert loss == pytest.approx(model(ids, labels=labels).loss.item() * (len(whole) - len(context)), rel=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_an_export_runs_in_lm_evaluation_harness_with_our_scores(checked_run, tmp_path):
     pytest.importorskip("lm_eval", reason="needs the `reference` extra")
     task = write_task(tmp_path / "task.jsonl", 60)

@@ -1,5 +1,6 @@
 """The docs' commands, links and examples, taken from the pages themselves."""
 
+import os
 import re
 import shlex
 import shutil
@@ -72,3 +73,11 @@ def test_the_example_of_a_new_family_matches_transformers_and_llama_cpp(transfor
         exec(example, dict(vars(module)))
     test_families.test_logits_gradients_and_export_match_transformers(transformers, tmp_path, monkeypatch, "seed-oss")
     test_gguf.test_e4_each_family_gives_our_logits_and_no_spare_row(llama_cpp, tmp_path, "seed-oss")
+
+
+@pytest.mark.exhaustive
+def test_the_whole_demonstration_saves_tokens_and_ends_better_than_its_base(tmp_path):
+    builders.iptx("run", "--workdir", tmp_path, env={k: v for k, v in os.environ.items() if k != "XLA_FLAGS"})
+    python = builders.read(tmp_path / "results.json")["sources"]["python"]
+    assert python["times_fewer_tokens"] >= 1.7
+    assert python["bits_per_byte"]["stage2"] < min(python["bits_per_byte"][point] for point in ("base", "swap"))

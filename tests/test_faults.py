@@ -167,7 +167,8 @@ def test_a_loss_that_is_not_finite_stops_the_run_before_it_is_saved(tiny_config,
 
 
 @pytest.mark.parametrize(
-    ("stage2", "message"), [(1, "checkpoint could not be saved"), (0, "model could not be written")]
+    ("stage2", "message"),
+    [(1, "checkpoint could not be saved"), pytest.param(0, "model could not be written", marks=pytest.mark.exhaustive)],
 )
 def test_e7_a_write_that_fails_ends_in_a_clear_message_and_loses_nothing(tiny_config, tmp_path, stage2, message):
     config = write_config(tmp_path / "config.py", tiny_config(stage2={"steps": stage2}))

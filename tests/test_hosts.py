@@ -21,6 +21,9 @@ from iptx_jax.workdir import locate
 from tests import builders
 from tests.builders import only, write_config
 
+THREE_AXES = {"data": 2, "expert": 2, "tensor": 2}
+NO_CHECKS = ["--config.checks.samples=0", "--config.checks.cloze_items=0"]
+
 
 @pytest.fixture(scope="module")
 def single(tiny_config, tmp_path_factory):
@@ -45,12 +48,13 @@ def with_devices(count):
     return os.environ | {"JAX_NUM_CPU_DEVICES": str(count)}
 
 
-def assert_same_training(workdir, expected):
+def assert_same_training(workdir, expected, checked=True):
     np.testing.assert_allclose(builders.losses(workdir), builders.losses(expected), rtol=2e-5)
     ours, theirs = (builders.read(each / "results.json") for each in (workdir, expected))
     assert ours["sources"]["hi"]["bits_per_byte"] == pytest.approx(theirs["sources"]["hi"]["bits_per_byte"], rel=2e-5)
-    assert ours["cloze"]["hi"] == theirs["cloze"]["hi"]
-    assert ours["writing"]["en"]["base"] == theirs["writing"]["en"]["base"]
+    if checked:
+        assert ours["cloze"]["hi"] == theirs["cloze"]["hi"]
+        assert ours["writing"]["en"]["base"] == theirs["writing"]["en"]["base"]
     exported = builders.tensors(workdir / "model")
     for name, tensor in builders.tensors(expected / "model").items():
         np.testing.assert_allclose(exported[name], tensor, atol=5e-4, err_msg=name)
@@ -68,13 +72,20 @@ def rewind(workdir):
 
 
 @pytest.mark.parametrize(
-    "mesh", [pytest.param({"fsdp": 8}, marks=pytest.mark.exhaustive), {"data": 2, "expert": 2, "tensor": 2}], ids=str
+    ("mesh", "checked"),
+    [
+        (THREE_AXES, False),
+        pytest.param(THREE_AXES, True, marks=pytest.mark.exhaustive),
+        pytest.param({"fsdp": 8}, True, marks=pytest.mark.exhaustive),
+    ],
+    ids=str,
 )
-def test_eight_devices_give_the_losses_of_one_and_their_checkpoint_resumes_on_one(single, tmp_path, mesh):
+def test_eight_devices_give_the_losses_of_one_and_their_checkpoint_resumes_on_one(single, tmp_path, mesh, checked):
     config, expected = single
     flags = [f"--config.mesh.{axis}={size}" for axis, size in mesh.items()] + ["--config.micro_batch_tokens=32"]
+    flags += [] if checked else NO_CHECKS
     builders.iptx("run", "--workdir", tmp_path, "--config", config, *flags, env=with_devices(8))
-    assert_same_training(tmp_path, expected)
+    assert_same_training(tmp_path, expected, checked)
     rewind(tmp_path)
     assert "from step 6" in builders.iptx("run", "--workdir", tmp_path, "--config", config).stderr
     assert_same_training(tmp_path, expected)
@@ -126,7 +137,7 @@ def test_a_signal_to_one_host_makes_both_save_and_exit(tiny_config, tmp_path):
 def test_e6_two_hosts_give_the_losses_of_one_and_when_one_dies_the_other_says_so(single, tmp_path):
     config, expected = single
     flags = ["--config", config, "--config.checkpoint_every=3", "--config.mesh.expert=2"]
-    hosts = start_two_hosts("--workdir", tmp_path, *flags, "--config.checks.samples=0", "--config.checks.cloze_items=0")
+    hosts = start_two_hosts("--workdir", tmp_path, *flags, *NO_CHECKS)
     builders.wait_until(lambda: any(tmp_path.glob("steps/stage2-*/checkpoints/6*")), hosts)  # As that save begins.
     hosts[1].kill()
     hosts[1].communicate()

@@ -1,8 +1,6 @@
 import importlib.util
 import json
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -48,22 +46,17 @@ def test_a_plan_needs_only_config_json_and_says_what_does_not_fit(tmp_path, caps
 
 
 @pytest.mark.parametrize("stage", [pytest.param("stage1", marks=pytest.mark.exhaustive), "stage2"])
-def test_the_full_size_config_compiles_for_256_devices_and_lowers_with_its_kernels(stage):
-    platforms = ["tpu", "cpu"]
-    if importlib.util.find_spec("tokamax"):
-        platforms.append("cuda")
-    script = [
-        sys.executable,
-        ROOT / "scripts/compile_full_size.py",
-        FULL_SIZE,
-        "--stages",
-        stage,
-        "--platforms",
-        *platforms,
-    ]
-    printed = subprocess.check_output(script, text=True)
-    calls = [int(count) for count in re.findall(r"with (\d+) kernel calls", printed)]
-    assert len(calls) == len(platforms) - 1
+def test_the_full_size_config_lowers_for_256_devices_with_its_kernels(stage):
+    platforms = ["tpu", "cuda"] if importlib.util.find_spec("tokamax") else ["tpu"]
+    printed = builders.script("scripts/compile_full_size.py", FULL_SIZE, "--stages", stage, "--platforms", *platforms)
+    calls = [int(count) for count in re.findall(r"with (\d+) kernel calls", printed.stdout)]
+    assert len(calls) == len(platforms)
     assert min(calls) >= 4
-    (memory,) = re.findall(r"for 256 devices .*: ([\d.]+) GB a device, planned ([\d.]+)", printed)
-    assert max(map(float, memory)) < 95  # A v5p's memory.
+
+
+@pytest.mark.exhaustive
+def test_the_full_size_config_compiles_for_256_devices_and_fits_them():
+    printed = builders.script("scripts/compile_full_size.py", FULL_SIZE, "--platforms", "cpu")
+    memory = re.findall(r"for 256 devices .*: ([\d.]+) GB a device, planned ([\d.]+)", printed.stdout)
+    assert len(memory) == 2
+    assert max(float(figure) for pair in memory for figure in pair) < 95  # A v5p's memory.
